@@ -1,0 +1,167 @@
+"""Takes a task through the three services."""
+
+import os
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+from tesferry import parts
+from tesferry.connection import Connection, Credentials
+from tesferry.errors import ServiceError
+from tesferry.outcomes import Publication, Staging, Verification
+from tesferry.v1 import planner_pb2_grpc, transfer_pb2_grpc, verifier_pb2_grpc
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.planner_pb2 import PlanRequest
+from tesferry.v1.task_pb2 import Task
+from tesferry.v1.transfer_pb2 import (
+    PublishOutputsRequest,
+    PublishOutputsResponse,
+    RemoveWorkspaceRequest,
+    StageInputsRequest,
+    StageInputsResponse,
+)
+from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+
+R = TypeVar("R")
+Watcher = Callable[[R], object]
+Workspace = str | os.PathLike[str]
+
+
+def _unwatched(response: object) -> None:
+    pass
+
+
+class Client:
+    """Each address is HOST:PORT or unix:PATH, and only those that are used need be given.
+
+    A call that breaks is repeated until its service has been silent for `patience` seconds. A
+    `watch` function sees every response as it arrives, those of repeated calls too.
+    """
+
+    def __init__(
+        self,
+        *,
+        planner: str = "",
+        transfer: str = "",
+        verifier: str = "",
+        credentials: Credentials | None = None,
+        patience: float = 60,
+    ) -> None:
+        addresses = {"planner": planner, "transfer": transfer, "verifier": verifier}
+        self._connections = {
+            service: Connection(address, credentials or Credentials(), patience)
+            for service, address in addresses.items()
+            if address
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancel the calls in flight, which stops their work. Any thread may call this."""
+        for connection in self._connections.values():
+            connection.close()
+
+    def plan(self, task: Task, *, can_bind: bool = False) -> StoragePlan:
+        """Plan a task that has an id. Raises InvalidError with all of its problems."""
+        planner = self._connection("planner")
+        method = planner_pb2_grpc.PlannerStub(planner.channel).Plan
+        request = PlanRequest(task=task, can_bind=can_bind)
+        return planner.repeat(
+            lambda: parts.merge(planner.stream(method, parts.split(request)))
+        ).plan
+
+    def stage(
+        self,
+        plan: StoragePlan,
+        workspace: Workspace,
+        *,
+        watch: Watcher[StageInputsResponse] = _unwatched,
+    ) -> Staging:
+        """Put the inputs in the workspace."""
+        transfer = self._connection("transfer")
+        method = transfer_pb2_grpc.TransferStub(transfer.channel).StageInputs
+        request = StageInputsRequest(plan=plan, workspace=os.fspath(workspace))
+        entry_paths = {entry.path for entry in plan.inputs}
+
+        def attempt() -> Staging:
+            staging = Staging()
+            for response in transfer.stream(method, parts.split(request)):
+                watch(response)
+                staging.record(response.results, entry_paths)
+                if response.HasField("summary"):
+                    return staging
+            raise _cut_short("StageInputs")
+
+        return transfer.repeat(attempt)
+
+    def publish(
+        self,
+        plan: StoragePlan,
+        workspace: Workspace,
+        *,
+        executor_failed: bool = False,
+        watch: Watcher[PublishOutputsResponse] = _unwatched,
+    ) -> Publication:
+        """Publish the outputs. They count as stored only after `verify`."""
+        transfer = self._connection("transfer")
+        method = transfer_pb2_grpc.TransferStub(transfer.channel).PublishOutputs
+        request = PublishOutputsRequest(
+            plan=plan, workspace=os.fspath(workspace), executor_failed=executor_failed
+        )
+        entry_paths = {entry.path for entry in plan.outputs}
+
+        def attempt() -> Publication:
+            publication = Publication()
+            for response in transfer.stream(method, parts.split(request)):
+                watch(response)
+                publication.record(response.results, entry_paths)
+                publication.proof.receipts.extend(
+                    result.receipt for result in response.results if result.HasField("receipt")
+                )
+                if response.HasField("summary"):
+                    publication.proof.summary.CopyFrom(response.summary)
+                    return publication
+            raise _cut_short("PublishOutputs")
+
+        return transfer.repeat(attempt)
+
+    def verify(
+        self, proof: VerifyRequest, *, watch: Watcher[VerifyResponse] = _unwatched
+    ) -> Verification:
+        """Wait until every file of a `Publication.proof` is in its bucket, or past its deadline."""
+        verifier = self._connection("verifier")
+        method = verifier_pb2_grpc.VerifierStub(verifier.channel).Verify
+
+        def attempt() -> Verification:
+            verification = Verification()
+            for response in verifier.stream(method, parts.slices(proof)):
+                watch(response)
+                verification.record(response)
+                if response.HasField("task_verdict"):
+                    return verification
+            raise _cut_short("Verify")
+
+        return verifier.repeat(attempt)
+
+    def remove_workspace(self, task_id: str, workspace: Workspace) -> None:
+        """Delete a workspace. One that is already gone is no error."""
+        transfer = self._connection("transfer")
+        method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
+        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
+        transfer.repeat(lambda: transfer.unary(method, request))
+
+    def _connection(self, service: str) -> Connection:
+        if service not in self._connections:
+            raise ServiceError(
+                Reason.REASON_NOT_CONFIGURED,
+                f"this client has no {service} address. Pass Client({service}=...).",
+            )
+        return self._connections[service]
+
+
+def _cut_short(call: str) -> ServiceError:
+    return ServiceError(Reason.REASON_UNAVAILABLE, f"{call} ended before its last response.")

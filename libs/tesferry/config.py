@@ -1,0 +1,118 @@
+"""The config file: reading it, and the rules that hold whichever service reads it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import structlog
+from google.protobuf.descriptor import Descriptor
+
+from tesferry import limits, urls
+from tesferry.errors import InvalidError, failure, quoted
+from tesferry.schema import Reader, fold, suggest
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
+
+log = structlog.get_logger()
+
+# Keys of a Funnel config that configure other parts of Funnel, by the message that they sit in.
+FUNNEL_KEYS = {
+    "Config": """Database Compute EventWriters Server RPCClient Scheduler Node Logger Plugins
+        BoltDB Badger DynamoDB Elastic MongoDB Postgres Kafka PubSub Datastore
+        HTCondor Slurm PBS GridEngine AWSBatch GCPBatch
+        LocalStorage AmazonS3 GoogleStorage Swift HTTPStorage FTPStorage""".split(),
+    "WorkerConfig": """PollingRate LogUpdateRate LogTailSize LeaveWorkDir MaxParallelTransfers
+        ScratchPath Container DriverCommand""".split(),
+    "KubernetesConfig": """Executor ConfigFile DisableJobCleanup DisableReconciler ReconcileRate
+        ServiceAccount NodeSelector Tolerations Resources Timeout Template TemplateFile
+        WorkerTemplate WorkerTemplateFile ExecutorTemplate ExecutorTemplateFile PVTemplate
+        PVCTemplate ConfigMapTemplate ServiceAccountTemplate RoleTemplate
+        RoleBindingTemplate""".split(),
+}
+_TO_STORAGE = "Declare volumes and claim templates in Kubernetes.Storage instead."
+_RETIRED = {
+    "workermount": "Set Volume to the name of a volume in Kubernetes.Storage. If that volume has "
+    "several volumeMounts, also set SubPath to the subPath of the one that you mean.",
+    "mountedinputs": "Use MountedRead in a GenericS3 entry instead.",
+    "bindings": _TO_STORAGE,
+    "pvcmode": _TO_STORAGE,
+    "storageclassname": _TO_STORAGE,
+    "sharedpvcname": _TO_STORAGE,
+    "s3filesfilesystemid": _TO_STORAGE,
+}
+
+
+def load_config(path: str | os.PathLike[str] | None = None) -> Config:
+    """The config in a YAML or JSON file, or the defaults, with the environment's base paths."""
+    if path is None:
+        return parse_config(b"")
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limits.DOCUMENT_BYTES + 1)
+    except OSError as error:
+        raise InvalidError(
+            Reason.REASON_INVALID_CONFIG,
+            f"{quoted(str(path))} cannot be read: {error.strerror}. Check the config's path.",
+        ) from None
+    return parse_config(data, str(path))
+
+
+def parse_config(data: bytes, source: str = "the config") -> Config:
+    """As `load_config`, from bytes. Funnel's other sections are skipped, and named in the log."""
+    ignored: list[str] = []
+
+    def unknown(message: Descriptor, key: str, place: str) -> str | None:
+        if fold(key) in map(fold, FUNNEL_KEYS.get(message.name, ())):
+            ignored.append(place)
+            return None
+        if remedy := _RETIRED.get(fold(key)):
+            return f"is no longer a key. {remedy}"
+        return f"is not a known key. {suggest(key, (field.json_name for field in message.fields))}"
+
+    config = Config()
+    Reader(Reason.REASON_INVALID_CONFIG, lambda field: field.json_name, unknown).read(
+        data, source, config
+    )
+    if ignored:
+        log.warning("ignoring config keys that only Funnel uses", keys=ignored)
+    shared = config.shared_volume
+    shared.host_base_path = os.environ.get("HOST_BASE_PATH") or shared.host_base_path
+    shared.container_base_path = os.environ.get("CONTAINER_BASE_PATH") or shared.container_base_path
+    if problems := list(_problems(config)):
+        raise InvalidError.from_failures(
+            failure(Reason.REASON_INVALID_CONFIG, message, field=field)
+            for field, message in problems
+        )
+    return config
+
+
+def _problems(config: Config) -> Iterator[tuple[str, str]]:
+    for index, entry in enumerate(config.generic_s3):
+        if entry.disabled:
+            continue
+        if bool(entry.key) != bool(entry.secret):
+            yield f"GenericS3[{index}]", "has only one of Key and Secret. Set both, or neither."
+        if urls.scheme(entry.endpoint) not in ("", "http", "https") or "@" in entry.endpoint:
+            yield f"GenericS3[{index}].Endpoint", "must be an HTTP or HTTPS URL without user info."
+    yield from _range_problems(config)
+    shared, transfer = config.shared_volume, config.transfer
+    for field, directories in {
+        "SharedVolume.HostBasePath (HOST_BASE_PATH)": [shared.host_base_path],
+        "SharedVolume.ContainerBasePath (CONTAINER_BASE_PATH)": [shared.container_base_path],
+        "Transfer.WorkspaceRoots": [root or "." for root in transfer.workspace_roots],
+        "Transfer.MountRoots": [root or "." for root in transfer.mount_roots],
+    }.items():
+        for directory in directories:
+            if directory and not directory.startswith("/"):
+                yield field, f"{quoted(directory)} is relative. Give an absolute path."
+
+
+def _range_problems(config: Config) -> Iterator[tuple[str, str]]:
+    for section, settings in (("Transfer", config.transfer), ("Verifier", config.verifier)):
+        for field, value in settings.ListFields():
+            if field.is_repeated:
+                continue
+            if (value.ToNanoseconds() if field.message_type else value) <= 0:
+                yield f"{section}.{field.json_name}", "must be positive. Omit it for the default."
+    if not 5 <= (config.transfer.part_size_mib or 5) <= 5120:
+        yield "Transfer.PartSizeMiB", "must be from 5 to 5120, as S3 requires."

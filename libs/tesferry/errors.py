@@ -1,0 +1,86 @@
+"""The exceptions. Each carries one or more `Failure` messages of the API.
+
+TesferryError
+├── InvalidError      the task, config, plan or request breaks a rule
+├── StorageError      a store or filesystem failed
+├── ClusterError      Kubernetes refused, or lacks something
+├── ServiceError      a service could not be reached, or refused the call
+└── IncompleteError   a call ran to its end, and some files failed
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Self
+
+from tesferry.v1.failure_pb2 import Failure, Reason
+
+_PASSING = {Reason.REASON_UNAVAILABLE, Reason.REASON_SOURCE_CHANGED}
+_LONGEST_QUOTE = 300
+
+
+class TesferryError(Exception):
+    """The base of every error that tesferry raises on purpose."""
+
+    def __init__(
+        self, reason: Reason.ValueType, message: str, *, field: str = "", retryable: bool = False
+    ) -> None:
+        self.failures = [failure(reason, message, field=field, retryable=retryable)]
+
+    @classmethod
+    def from_failures(cls, failures: Iterable[Failure]) -> Self:
+        """One error for several problems. The first gives its reason."""
+        error = cls(Reason.REASON_INTERNAL, "")
+        error.failures = list(failures)
+        return error
+
+    @property
+    def reason(self) -> Reason.ValueType:
+        return self.failures[0].reason
+
+    @property
+    def retryable(self) -> bool:
+        return all(each.retryable for each in self.failures)
+
+    def __str__(self) -> str:
+        return "\n".join(map(describe, self.failures))
+
+
+class InvalidError(TesferryError):
+    """The task, config, plan or request breaks a rule. Nothing was done."""
+
+
+class StorageError(TesferryError):
+    """A store or filesystem failed."""
+
+
+class ClusterError(TesferryError):
+    """Kubernetes refused a request, or lacks something that the task needs."""
+
+
+class ServiceError(TesferryError):
+    """A service could not be reached, or refused the call."""
+
+
+class IncompleteError(TesferryError):
+    """A call ran to its end, and some files failed."""
+
+
+def failure(
+    reason: Reason.ValueType, message: str, *, field: str = "", retryable: bool = False
+) -> Failure:
+    """A `Failure`. Reasons that pass by themselves are always retryable."""
+    return Failure(
+        reason=reason, message=message, field=field, retryable=retryable or reason in _PASSING
+    )
+
+
+def describe(problem: Failure) -> str:
+    """One line for a person: the field, if there is one, then the message."""
+    return f"{problem.field}: {problem.message}" if problem.field else problem.message
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: in quotes, on one line, valid UTF-8 and not too long."""
+    if len(text) > _LONGEST_QUOTE:
+        text = f"{text[: _LONGEST_QUOTE // 2]}…{text[-_LONGEST_QUOTE // 2 :]}"
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()

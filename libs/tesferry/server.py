@@ -1,0 +1,205 @@
+"""A gRPC server with what all three services share: health, reflection, access and errors."""
+
+import hmac
+import ipaddress
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tesferry import limits, status
+from tesferry.errors import InvalidError, ServiceError, TesferryError, quoted
+from tesferry.v1.failure_pb2 import Reason
+
+log = structlog.get_logger()
+
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),
+    # Pings find a caller that vanished without closing its connection, and so end its work.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Service(Protocol):
+    """One of the three services, ready to be served."""
+
+    name: str
+
+    def add_to(self, server: grpc.Server) -> None: ...
+
+    def close(self) -> None:
+        """Release threads and connections. No call is running any more."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who may call. Certificates and keys are PEM."""
+
+    certificate: bytes = b""
+    key: bytes = field(default=b"", repr=False)
+    client_ca: bytes = b""
+    token: str = field(default="", repr=False)
+    allow_insecure: bool = False
+
+    @property
+    def is_secure(self) -> bool:
+        return bool(self.certificate and (self.client_ca or self.token))
+
+
+class Server:
+    """Serves from construction until `stop`. `listen` is HOST:PORT or unix:PATH."""
+
+    def __init__(
+        self,
+        services: Sequence[Service],
+        listen: str,
+        access: Access | None = None,
+        *,
+        health_listen: str = "",
+        max_calls: int = limits.CONCURRENT_CALLS,
+    ) -> None:
+        access = access or Access()
+        if not (is_local(listen) or access.is_secure or access.allow_insecure):
+            raise InvalidError(
+                Reason.REASON_INVALID_CONFIG,
+                f"{quoted(listen)} can be reached from other machines. Give --tls-cert and "
+                "--tls-key with --tls-client-ca or --token-file, or else --insecure.",
+            )
+        self._services = services
+        self._health = health.HealthServicer()
+        self._threads = ThreadPoolExecutor(max_calls, "call")
+        server = grpc.server(
+            self._threads,
+            interceptors=[_Boundary(access.token)],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=max_calls,
+        )
+        names = [service.name for service in services]
+        for service in services:
+            service.add_to(server)
+            self._health.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+        self.address = _bind(server, listen, access)
+        self._servers = [server]
+        if health_listen:
+            self._servers.append(grpc.server(ThreadPoolExecutor(2, "health"), options=_OPTIONS))
+            _bind(self._servers[-1], health_listen, Access())
+        for each in self._servers:
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, each)
+            each.start()
+
+    def refuse_traffic(self) -> None:
+        """Report NOT_SERVING, so that callers and load balancers choose another replica."""
+        self._health.enter_graceful_shutdown()
+
+    def stop(self, grace: float = 0) -> None:
+        """Give running calls `grace` seconds, cancel the rest, and wait for their clean-up."""
+        self.refuse_traffic()
+        self._servers[0].stop(grace).wait()
+        self._threads.shutdown()
+        for server in self._servers[1:]:
+            server.stop(0).wait()
+        for service in self._services:
+            service.close()
+
+
+def is_local(listen: str) -> bool:
+    """Whether only this machine can reach the address."""
+    host = listen.rpartition(":")[0].strip("[]")
+    if listen.startswith("unix:") or host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _bind(server: grpc.Server, listen: str, access: Access) -> str:
+    """Open the port, and return the address with the port that was really taken."""
+    try:
+        if access.certificate:
+            credentials = grpc.ssl_server_credentials(
+                [(access.key, access.certificate)],
+                root_certificates=access.client_ca or None,
+                require_client_auth=bool(access.client_ca),
+            )
+            port = server.add_secure_port(listen, credentials)
+        else:
+            port = server.add_insecure_port(listen)
+    except RuntimeError:
+        raise ServiceError(
+            Reason.REASON_INVALID_CONFIG,
+            f"cannot listen on {quoted(listen)}. Give a free HOST:PORT, or unix:PATH in a "
+            "directory that exists; with TLS, give a PEM certificate and its own key.",
+        ) from None
+    if listen.startswith("unix:"):
+        os.chmod(listen.removeprefix("unix:"), 0o600)
+        return listen
+    return f"{listen.rpartition(':')[0]}:{port}"
+
+
+class _Boundary(grpc.ServerInterceptor):
+    """Checks the caller's token, and turns every error into a status."""
+
+    def __init__(self, token: str) -> None:
+        self._authorization = f"Bearer {token}".encode() if token else b""
+
+    def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
+        handler = continuation(details)
+        if handler is None or details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            return handler
+        arity = "_".join(
+            "stream" if streams else "unary"
+            for streams in (handler.request_streaming, handler.response_streaming)
+        )
+        behaviour: Callable[..., Any] = getattr(handler, arity)
+
+        def unary(request: object, context: grpc.ServicerContext) -> Any:
+            with self._guard(details.method, context):
+                return behaviour(request, context)
+
+        def stream(request: object, context: grpc.ServicerContext) -> Iterator[Any]:
+            with self._guard(details.method, context):
+                yield from behaviour(request, context)
+
+        return handler._replace(**{arity: stream if handler.response_streaming else unary})
+
+    @contextmanager
+    def _guard(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
+        structlog.contextvars.clear_contextvars()
+        structlog.contextvars.bind_contextvars(rpc=method.rpartition("/")[2])
+        try:
+            self._authenticate(context)
+            yield
+        except TesferryError as error:
+            log.info("call refused", reason=Reason.Name(error.reason), cause=str(error)[:1000])
+            status.abort(context, error)
+        except grpc.RpcError:
+            log.info("caller went away")
+            raise
+        except Exception as error:
+            # The text of a foreign error may hold a URL, so only its type and place are logged.
+            where = "".join(traceback.format_tb(error.__traceback__))
+            log.error("call crashed", error=type(error).__name__, traceback=where)
+            message = f"the service failed with {type(error).__name__}. Its log has the details."
+            status.abort(context, ServiceError(Reason.REASON_INTERNAL, message))
+
+    def _authenticate(self, context: grpc.ServicerContext) -> None:
+        offered = str(dict(context.invocation_metadata()).get("authorization", "")).encode()
+        if self._authorization and not hmac.compare_digest(offered, self._authorization):
+            raise ServiceError(
+                Reason.REASON_UNAUTHENTICATED,
+                "the call has no valid token. Send the metadata `authorization: Bearer <token>`.",
+            )

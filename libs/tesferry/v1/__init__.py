@@ -1,0 +1,1 @@
+"""Generated from protos/tesferry/v1 by `make protos`."""

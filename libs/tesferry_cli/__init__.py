@@ -1,0 +1,1 @@
+"""The commands, the worker, its executor runtimes and the TESK filer."""

@@ -1,0 +1,1 @@
+"""The transfer service: copies files between a workspace and the stores."""

@@ -1,0 +1,1 @@
+"""The verifier: proves that published files are in their buckets."""

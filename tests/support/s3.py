@@ -1,0 +1,98 @@
+"""S3 servers on loopback, and buckets on them."""
+
+import os
+import sys
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from subprocess import DEVNULL
+
+import boto3
+from botocore.config import Config
+
+from tests.support.processes import background, free_port, port_is_open, wait_until
+
+KEY = "test-access-key"
+SECRET = "test-secret-key"
+REGION = "us-east-1"
+
+
+@dataclass
+class S3Server:
+    endpoint: str
+
+    @cached_property
+    def client(self):
+        return boto3.Session(KEY, SECRET, region_name=REGION).client(
+            "s3",
+            endpoint_url=self.endpoint,
+            config=Config(request_checksum_calculation="when_required", proxies={}),
+        )
+
+    def new_bucket(self, name=None):
+        name = name or f"lab-{uuid.uuid4().hex[:12]}"
+        self.client.create_bucket(Bucket=name)
+        return Bucket(self, name)
+
+    def entry(self, **settings):
+        """A GenericS3 entry, as a config file spells it."""
+        return {
+            "Endpoint": self.endpoint,
+            "Key": KEY,
+            "Secret": SECRET,
+            "Region": REGION,
+        } | settings
+
+
+@dataclass
+class Bucket:
+    server: S3Server
+    name: str
+
+    def entry(self, **settings):
+        return self.server.entry(Bucket=self.name, **settings)
+
+    def url(self, key=""):
+        return f"s3://{self.name}/{key}"
+
+    def put(self, key, body, **options):
+        """Store an object and return its URL."""
+        self.server.client.put_object(Bucket=self.name, Key=key, Body=body, **options)
+        return self.url(key)
+
+    def get(self, key):
+        return self.server.client.get_object(Bucket=self.name, Key=key)["Body"].read()
+
+    def keys(self):
+        pages = self.server.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
+        return [item["Key"] for page in pages for item in page.get("Contents", [])]
+
+    def contents(self):
+        return {key: self.get(key) for key in self.keys()}
+
+
+@contextmanager
+def moto_server():
+    port = free_port()
+    command = (sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port)
+    with background(*command, stdout=DEVNULL, stderr=DEVNULL):
+        wait_until(lambda: port_is_open(port))
+        yield S3Server(f"http://127.0.0.1:{port}")
+
+
+@contextmanager
+def minio_server(directory):
+    port = free_port()
+    environment = os.environ | {
+        "MINIO_ROOT_USER": KEY,
+        "MINIO_ROOT_PASSWORD": SECRET,
+        "MINIO_BROWSER": "off",
+        "MINIO_UPDATE": "off",
+    }
+    command = ("minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", directory)
+    with background(*command, env=environment, stdout=DEVNULL):
+        wait_until(lambda: port_is_open(port))
+        server = S3Server(f"http://127.0.0.1:{port}")
+        server.client.list_buckets()  # boto3 retries the 503 of a server that is still starting.
+        yield server

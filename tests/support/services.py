@@ -1,0 +1,39 @@
+"""The services on a real gRPC port, in the test's own process."""
+
+import json
+import tempfile
+from contextlib import contextmanager
+
+from tesferry import Client, parse_task
+from tesferry.config import parse_config
+from tesferry.server import Server
+
+
+def config_of(document):
+    return parse_config(json.dumps(document).encode())
+
+
+def task_of(**fields):
+    """A task from TES fields, with an id and an executor unless they are given."""
+    defaults = {"id": "task-1", "executors": [{"image": "busybox", "command": ["true"]}]}
+    return parse_task(json.dumps(defaults | fields).encode())
+
+
+@contextmanager
+def serving(*services):
+    """The address of a server on a Unix socket."""
+    with tempfile.TemporaryDirectory() as directory:
+        server = Server(services, f"unix:{directory}/socket")
+        try:
+            yield server.address
+        finally:
+            server.stop()
+
+
+@contextmanager
+def client_of(*services):
+    with (
+        serving(*services) as address,
+        Client(planner=address, transfer=address, verifier=address, patience=0) as client,
+    ):
+        yield client
