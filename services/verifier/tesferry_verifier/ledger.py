@@ -1,0 +1,93 @@
+"""The receipts of one call, and whether they are the whole of one publication."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tesferry import limits
+from tesferry.errors import InvalidError, failure
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
+from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest
+from tesferry.versions import check_receipt_version
+
+STREAM_BYTES = limits.FILES_PER_CALL * 1024
+# Room for the longest URL, path and key together. It keeps every response small.
+_RECEIPT_BYTES = 64 * 1024
+
+
+class Ledger:
+    """Receipts are kept serialized, which takes far less memory than messages do."""
+
+    def __init__(self) -> None:
+        self._receipts: dict[bytes, None] = {}
+        self._sequences: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._summary: PublishSummary | None = None
+        self._summaries_differ = False
+
+    def __len__(self) -> int:
+        return len(self._receipts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        """Each distinct receipt, serialized, in the order of arrival."""
+        return iter(self._receipts)
+
+    def add(self, request: VerifyRequest) -> None:
+        if request.HasField("summary"):
+            self._summaries_differ |= self._summary not in (None, request.summary)
+            # A copy, since a part of a message keeps all of the message in memory.
+            self._summary = PublishSummary.FromString(request.summary.SerializeToString())
+        for receipt in request.receipts:
+            self._add_receipt(receipt)
+
+    def verdict(self, verified: int, failed: int) -> TaskVerdict:
+        """The task's verdict, once each receipt has had its own."""
+        verdict = TaskVerdict(verified_count=verified, failed_count=failed)
+        problems = list(self._problems())
+        if unverified := len(self) - verified:
+            problems.append(f"{unverified} of {len(self)} files could not be verified")
+        if problems:
+            message = (
+                f"the outputs are incomplete: {'; '.join(problems)}. Correct any file's failure, "
+                "publish again, and send every receipt of that call with its summary."
+            )
+            verdict.failure.CopyFrom(failure(Reason.REASON_INCOMPLETE, message))
+        verdict.complete = not problems
+        return verdict
+
+    def _add_receipt(self, receipt: Receipt) -> None:
+        check_receipt_version(receipt)
+        packed = receipt.SerializeToString(deterministic=True)
+        if packed in self._receipts:
+            return
+        if len(packed) > _RECEIPT_BYTES:
+            raise InvalidError(
+                Reason.REASON_LIMIT_EXCEEDED,
+                f"receipt {receipt.sequence} is larger than {_RECEIPT_BYTES // 1024} KiB. Send "
+                "receipts as PublishOutputs issued them.",
+            )
+        if len(self) == limits.FILES_PER_CALL:
+            raise InvalidError(
+                Reason.REASON_LIMIT_EXCEEDED,
+                f"there are more than {limits.FILES_PER_CALL:,} receipts. Split the task.",
+            )
+        self._receipts[packed] = None
+        self._sequences[receipt.publication_id][receipt.sequence] += 1
+
+    def _problems(self) -> Iterator[str]:
+        if (summary := self._summary) is None:
+            yield "the summary of the publication did not come"
+            return
+        if self._summaries_differ:
+            yield "two different summaries came"
+        if summary.failure_count:
+            yield f"{summary.failure_count} of them failed to publish"
+        own = self._sequences[summary.publication_id]
+        counted = sum(sequence < summary.receipt_count for sequence in own)
+        if missing := summary.receipt_count - counted:
+            yield f"{missing} of {summary.receipt_count} receipts did not come"
+        if len(own) > counted:
+            yield "some receipts are numbered past the summary's count"
+        if own.total() > len(own):
+            yield "different receipts have the same sequence number"
+        if len(self) > own.total():
+            yield "some receipts belong to another publication"

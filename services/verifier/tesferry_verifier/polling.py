@@ -1,0 +1,218 @@
+"""One call's wait: rounds of looks at its files, until each has a verdict."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
+from queue import Empty
+
+import structlog
+
+from tesferry.errors import InvalidError, ServiceError
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.receipt_pb2 import Receipt
+from tesferry.v1.verifier_pb2 import AwaitedFile, Evidence, VerifyResponse, Waiting
+from tesferry_verifier import evidence, listing, metrics
+from tesferry_verifier.buckets import Bucket, Buckets, Setback, Stored
+from tesferry_verifier.evidence import Awaited, Finding
+from tesferry_verifier.ledger import Ledger
+from tesferry_verifier.listing import Shortcut, Survey
+from tesferry_verifier.pool import Inbox, Lane, Pool
+from tesferry_verifier.report import Report
+
+log = structlog.get_logger()
+
+_FILES_SHOWN = 5
+# While requests are in flight, their verdicts are gathered for this long into one response.
+_GATHER_SECONDS = 0.05
+_ORDINARY = (Setback.ABSENT, Setback.CHANGED)
+_PASSING = (Setback.THROTTLED, Setback.SERVER_ERROR, Setback.UNREACHABLE)
+
+
+class Poll:
+    """A round asks about the files that are not busy, so a slow request delays only its own."""
+
+    def __init__(self, buckets: Buckets, pool: Pool, interval: float) -> None:
+        self._buckets = buckets
+        self._interval = interval
+        self._cancelled = threading.Event()
+        self._inbox = Inbox()
+        self._report = Report()
+        self._opened: dict[tuple[str, str], Bucket] = {}
+        self._shortcuts: defaultdict[Bucket, Shortcut] = defaultdict(Shortcut)
+        self._awaited: dict[Awaited, None] = {}
+        self._latest_first: list[Awaited] = []
+        self._looks = Lane(pool.lookers, self._inbox, evidence.look, self._record)
+        self._listings: Lane[tuple[Bucket, list[Awaited]], Survey] = Lane(
+            pool.lookers, self._inbox, lambda job: listing.survey(*job), self._follow_survey
+        )
+        self._read_backs: Lane[tuple[Awaited, Stored], Finding] = Lane(
+            pool.readers,
+            self._inbox,
+            lambda job: evidence.read_back(*job),
+            lambda job, finding: self._record(job[0], finding),
+        )
+        self._lanes = (self._listings, self._looks, self._read_backs)
+
+    def cancel(self) -> None:
+        """End `run` at once. Any thread may call this."""
+        self._cancelled.set()
+        self._inbox.put(lambda: None)
+
+    def run(self, ledger: Ledger) -> Iterator[VerifyResponse]:
+        """A verdict on each receipt, then one on the task."""
+        try:
+            for packed in ledger:
+                self._admit(packed)
+                if self._report.is_full:
+                    yield from self._report.responses()
+            yield from self._report.responses()
+            yield from self._wait()
+        except CancelledError:
+            raise ServiceError(Reason.REASON_CANCELED, "the wait was cancelled.") from None
+        finally:
+            self._release()
+        verdict = ledger.verdict(self._report.verified, self._report.failed)
+        log.info(
+            "verification ended",
+            complete=verdict.complete,
+            verified=verdict.verified_count,
+            failed=verdict.failed_count,
+        )
+        yield VerifyResponse(task_verdict=verdict)
+
+    def _admit(self, packed: bytes) -> None:
+        receipt = Receipt.FromString(packed)
+        if not receipt.HasField("export"):
+            self._report.verify(receipt, Evidence.EVIDENCE_ACKNOWLEDGED)
+            return
+        export = receipt.export
+        place = export.endpoint, export.bucket
+        try:
+            evidence.check_export(receipt)
+            if place not in self._opened:
+                self._opened[place] = self._buckets.open(*place, self._cancelled)
+        except InvalidError as error:
+            self._report.fail(receipt, error.reason, str(error))
+            return
+        deadline = export.deadline.seconds + export.deadline.nanos / 1e9
+        file = Awaited(packed, self._opened[place], export.key, receipt.size_bytes, deadline)
+        self._awaited[file] = None
+        metrics.PENDING_RECEIPTS.inc()
+
+    def _wait(self) -> Iterator[VerifyResponse]:
+        self._latest_first = sorted(self._awaited, key=attrgetter("deadline"), reverse=True)
+        next_round = next_report = time.monotonic()
+        round_is_open = False
+        while self._awaited:
+            now = time.monotonic()
+            is_quiet = self._looks.is_idle and self._listings.is_idle
+            if round_is_open and (is_quiet or now >= next_round):
+                round_is_open = False
+                yield from self._report.responses(self._waiting())
+            elif self._report.has_news and now >= next_report:
+                next_report = now + _GATHER_SECONDS
+                yield from self._report.responses()
+            until_deadline = self._take_last_looks()
+            if now >= next_round:
+                next_round, round_is_open = now + self._interval, True
+                self._begin_round()
+            wake_at = min(next_round, next_report) if self._report.has_news else next_round
+            self._work(min(until_deadline, wake_at - time.monotonic()))
+        yield from self._report.responses()
+
+    def _work(self, timeout: float) -> None:
+        """Start what is queued, and take in the results that have come or first come."""
+        for lane in self._lanes:
+            lane.advance()
+        with suppress(Empty):
+            self._inbox.get(timeout=max(0, timeout))()
+            while True:
+                self._inbox.get_nowait()()
+        if self._cancelled.is_set():
+            raise CancelledError
+
+    def _take_last_looks(self) -> float:
+        """Ask about the files whose deadline has come. Returns the time to the next one."""
+        now = time.time()
+        while self._latest_first and self._latest_first[-1].deadline <= now:
+            self._ask(self._latest_first.pop())
+        return self._latest_first[-1].deadline - now if self._latest_first else self._interval
+
+    def _begin_round(self) -> None:
+        idle: defaultdict[Bucket, list[Awaited]] = defaultdict(list)
+        for file in self._awaited:
+            if not file.busy:
+                idle[file.bucket].append(file)
+        for bucket, files in idle.items():
+            shortcut = self._shortcuts[bucket]
+            if shortcut.is_listing:
+                continue
+            if shortcut.begin_round(len(files)):
+                self._listings.add((bucket, files))
+            else:
+                for file in files:
+                    self._ask(file)
+
+    def _follow_survey(self, job: tuple[Bucket, list[Awaited]], survey: Survey) -> None:
+        for file in survey.passed_over:
+            if not file.busy and not file.refuted_etags:
+                file.seen = "no object of the right size in the bucket's listing"
+        for file in self._shortcuts[job[0]].choose(survey):
+            self._ask(file)
+
+    def _ask(self, file: Awaited) -> None:
+        if not file.busy and file in self._awaited:
+            file.busy = True
+            self._looks.add(file)
+
+    def _record(self, file: Awaited, finding: Finding) -> None:
+        file.seen = finding.seen
+        if finding.unread:
+            self._read_backs.add((file, finding.unread))
+            return
+        file.busy = False
+        if finding.refuted_etag and finding.refuted_etag not in file.refuted_etags:
+            file.refuted_etags += (finding.refuted_etag,)
+        if finding.evidence:
+            self._shortcuts[file.bucket].note_verified(file)
+            self._report.verify(self._settle(file), finding.evidence)
+        elif file.asked_at >= file.deadline:
+            self._report.fail(
+                self._settle(file),
+                Reason.REASON_NOT_VERIFIED,
+                f"its deadline passed. Last seen: {finding.seen}. Check that the mount exports to "
+                "this bucket and prefix and that the verifier can read it, or raise "
+                "MountedWrite.Timeout.",
+                retryable=finding.setback in _PASSING,
+            )
+        else:
+            if finding.setback and finding.setback not in _ORDINARY:
+                self._report.warn(file.bucket.name, finding.setback, finding.seen)
+            if time.time() >= file.deadline:
+                self._ask(file)
+
+    def _settle(self, file: Awaited) -> Receipt:
+        del self._awaited[file]
+        metrics.PENDING_RECEIPTS.dec()
+        return file.receipt
+
+    def _waiting(self) -> Waiting:
+        shown = islice(self._awaited, _FILES_SHOWN)
+        return Waiting(
+            count=len(self._awaited),
+            files=[AwaitedFile(url=file.receipt.url, seen=file.seen) for file in shown],
+        )
+
+    def _release(self) -> None:
+        """Stop the work in flight. Lanes refer back to this object, so free its bulk by hand."""
+        self._cancelled.set()
+        for lane in self._lanes:
+            lane.close()
+        metrics.PENDING_RECEIPTS.dec(len(self._awaited))
+        self._awaited.clear()
+        self._latest_first.clear()

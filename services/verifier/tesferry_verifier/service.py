@@ -1,0 +1,48 @@
+"""The Verifier of verifier.proto."""
+
+from collections.abc import Iterator
+
+import grpc
+import structlog
+
+from tesferry import parts
+from tesferry.v1 import verifier_pb2, verifier_pb2_grpc
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+from tesferry_verifier.buckets import Buckets
+from tesferry_verifier.ledger import STREAM_BYTES, Ledger
+from tesferry_verifier.polling import Poll
+from tesferry_verifier.pool import Pacer, Pool
+
+_POLL_SECONDS = 2
+_REQUESTS_PER_SECOND = 1000
+
+
+class VerifierService(verifier_pb2_grpc.VerifierServicer):
+    name: str = verifier_pb2.DESCRIPTOR.services_by_name["Verifier"].full_name
+
+    def __init__(self, config: Config) -> None:
+        settings = config.verifier
+        self._interval = settings.poll_interval.ToNanoseconds() / 1e9 or _POLL_SECONDS
+        pacer = Pacer(settings.requests_per_second or _REQUESTS_PER_SECOND)
+        self._buckets = Buckets(config, pacer, recheck_seconds=self._interval)
+        self._pool = Pool()
+
+    def add_to(self, server: grpc.Server) -> None:
+        verifier_pb2_grpc.add_VerifierServicer_to_server(self, server)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._buckets.close()
+
+    def Verify(
+        self, request_iterator: Iterator[VerifyRequest], context: grpc.ServicerContext
+    ) -> Iterator[VerifyResponse]:
+        ledger = Ledger()
+        for request in parts.bounded(request_iterator, STREAM_BYTES):
+            if request.HasField("summary"):
+                structlog.contextvars.bind_contextvars(task_id=request.summary.task_id)
+            ledger.add(request)
+        poll = Poll(self._buckets, self._pool, self._interval)
+        if context.add_callback(poll.cancel):
+            yield from poll.run(ledger)
