@@ -1,0 +1,164 @@
+"""A task's inputs and outputs: checked, normalised, and with duplicates merged."""
+
+from collections.abc import Iterable
+
+from tesferry import limits, paths, patterns, urls
+from tesferry.errors import InvalidError, quoted
+from tesferry.v1.config_pb2 import SharedVolume
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput
+from tesferry.v1.task_pb2 import DIRECTORY, FILE, FILE_TYPE_UNSPECIFIED, Input, Output
+from tesferry_planner.findings import Findings
+from tesferry_planner.locations import check_url, container_path
+
+_HTTP = ("http", "https")
+
+
+def plan_inputs(
+    inputs: Iterable[Input], shared: SharedVolume, findings: Findings
+) -> list[PlannedInput]:
+    by_path: dict[str, PlannedInput] = {}
+    for index, given in enumerate(inputs):
+        entry = _input(index, given, shared, findings)
+        if not entry.path or (first := by_path.setdefault(entry.path, entry)) is entry:
+            continue
+        if (first.url, first.content) == (entry.url, entry.content):
+            _merge("inputs", first, entry, findings)
+        else:
+            findings.refuse(
+                f"inputs[{index}].path",
+                f"{quoted(entry.path)} is also the path of inputs[{first.index}], which has "
+                "another source. Give each its own path.",
+            )
+    return list(by_path.values())
+
+
+def plan_outputs(
+    outputs: Iterable[Output], shared: SharedVolume, findings: Findings
+) -> list[PlannedOutput]:
+    distinct: dict[tuple[str, str, str], PlannedOutput] = {}
+    spare_patterns = limits.TASK_ENTRIES
+    for index, given in enumerate(outputs):
+        entry = _output(index, given, shared, findings)
+        if entry.path_prefix:
+            spare_patterns -= _check_pattern(entry, given.path, findings)
+        if spare_patterns < 0:
+            findings.exceed(
+                "outputs",
+                f"their braces give more than {limits.TASK_ENTRIES} patterns in all. Use * instead.",
+            )
+            break
+        key = (entry.path, entry.path_prefix, _canonical(entry.url))
+        if entry.path and (first := distinct.setdefault(key, entry)) is not entry:
+            _merge("outputs", first, entry, findings)
+    _check_destinations(distinct.values(), findings)
+    return list(distinct.values())
+
+
+def is_certainly_file(entry: PlannedInput) -> bool:
+    """Inline content and HTTP give files. With any other source, only staging tells."""
+    return entry.HasField("content") or urls.scheme(entry.url) in _HTTP
+
+
+def is_declared_directory(entry: PlannedInput) -> bool:
+    declared = entry.type == DIRECTORY or urls.names_directory(entry.url)
+    return declared and not is_certainly_file(entry)
+
+
+def _input(index: int, given: Input, shared: SharedVolume, findings: Findings) -> PlannedInput:
+    field = f"inputs[{index}]"
+    path = container_path(f"{field}.path", given.path, findings)
+    url, content = given.url, given.content
+    if content or (given.HasField("content") and not url):
+        if len(content.encode()) > limits.CONTENT_BYTES:
+            findings.exceed(
+                f"{field}.content",
+                f"is larger than {limits.CONTENT_BYTES // limits.MIB} MiB. Store the file, and "
+                "give its URL instead.",
+            )
+        return PlannedInput(index=index, path=path, content=content, type=given.type)
+    check_url(f"{field}.url", url, shared, findings, is_input=True)
+    if given.type == DIRECTORY and urls.scheme(url) in _HTTP:
+        findings.refuse(
+            f"{field}.type", "HTTP cannot list a directory. Give each file as its own input."
+        )
+    return PlannedInput(index=index, path=path, url=url, type=given.type)
+
+
+def _output(index: int, given: Output, shared: SharedVolume, findings: Findings) -> PlannedOutput:
+    field = f"outputs[{index}]"
+    is_pattern = bool(given.path_prefix) and patterns.has_wildcard(given.path)
+    path = container_path(f"{field}.path", given.path, findings, pattern=is_pattern)
+    check_url(f"{field}.url", given.url, shared, findings, is_input=False)
+    entry = PlannedOutput(index=index, path=path, url=given.url, type=given.type)
+    if path and given.path.endswith("/"):
+        entry.type = DIRECTORY
+        if given.type == FILE:
+            findings.refuse(
+                f"{field}.path",
+                f"{quoted(given.path)} ends in a slash, but its type is FILE. Remove the slash, "
+                "or set the type to DIRECTORY.",
+            )
+    if path and is_pattern:
+        entry.path_prefix = container_path(f"{field}.path_prefix", given.path_prefix, findings)
+    return entry
+
+
+def _check_pattern(entry: PlannedOutput, written: str, findings: Findings) -> int:
+    """Returns the number of patterns that its braces give."""
+    field = f"outputs[{entry.index}]"
+    try:
+        alternatives = patterns.alternatives(written) if "{" in written else [written]
+    except InvalidError as error:
+        findings.exceed(f"{field}.path", str(error))
+        return limits.BRACE_ALTERNATIVES
+    # After a wildcard, `..` could lead out of the mount, and cannot be resolved as text.
+    start = len(patterns.literal_root(written))
+    root = patterns.literal_root(entry.path)
+    if any(".." in each[start:].replace("\\", "").split("/") for each in alternatives):
+        findings.refuse(
+            f"{field}.path", f"{quoted(written)} has `..` in or after a wildcard. Remove it."
+        )
+    elif root != "/" and not paths.contains(entry.path_prefix, root):
+        findings.refuse(
+            f"{field}.path_prefix",
+            f"{quoted(entry.path_prefix)} does not hold every match of {quoted(entry.path)}. Use "
+            f"{quoted(root)} or a directory above it.",
+        )
+    return len(alternatives)
+
+
+def _merge(
+    kind: str,
+    first: PlannedInput | PlannedOutput,
+    repeat: PlannedInput | PlannedOutput,
+    findings: Findings,
+) -> None:
+    # DIRECTORY outranks FILE, which engines send for both, and FILE outranks no type.
+    types = (first.type, repeat.type)
+    first.type = next((each for each in (DIRECTORY, FILE) if each in types), FILE_TYPE_UNSPECIFIED)
+    findings.warn(
+        f"{kind}[{repeat.index}]", f"repeats {kind}[{first.index}], and is merged with it."
+    )
+
+
+def _canonical(url: str) -> str:
+    """One spelling for `file:///a`, `file:/a` and `/a`."""
+    return urls.file_path(url) if urls.scheme(url) == "file" else url
+
+
+def _check_destinations(outputs: Iterable[PlannedOutput], findings: Findings) -> None:
+    """Directories and patterns may share a URL: whether their files collide is known only later."""
+    taken: dict[str, PlannedOutput] = {}
+    for entry in outputs:
+        destination = entry.url
+        if entry.path_prefix or entry.type == DIRECTORY or not destination:
+            continue
+        if urls.names_directory(destination):
+            destination = urls.child(destination, entry.path.rpartition("/")[2])
+        first = taken.setdefault(_canonical(destination), entry)
+        if first.path != entry.path:
+            findings.refuse(
+                f"outputs[{entry.index}].url",
+                f"is also the destination of outputs[{first.index}], which has another path. Give "
+                "each its own URL.",
+            )

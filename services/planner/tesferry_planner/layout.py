@@ -1,0 +1,167 @@
+"""Every container path of a task in one trie, with the mount that each of them asks for."""
+
+import posixpath
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tesferry import patterns
+from tesferry.errors import quoted
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput
+from tesferry.v1.task_pb2 import DIRECTORY, FILE, Executor, Task
+from tesferry_planner.entries import is_certainly_file, is_declared_directory
+from tesferry_planner.findings import Findings
+from tesferry_planner.locations import container_path
+from tesferry_planner.trie import PathTrie, Place
+
+# Runtimes read these as "not redirected to a file", so they are not the workspace's concern.
+_DEVICES = frozenset({"/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr"})
+
+
+class Need(NamedTuple):
+    """A task field asks that `place` be mounted, or lie inside a mount."""
+
+    field: str
+    place: Place
+
+
+class Layout:
+    """`needs` lists volumes, then outputs, then inputs, then stdout and stderr."""
+
+    def __init__(
+        self,
+        task: Task,
+        inputs: Iterable[PlannedInput],
+        outputs: Iterable[PlannedOutput],
+        findings: Findings,
+    ) -> None:
+        self._findings = findings
+        self.trie = PathTrie()
+        self.needs: list[Need] = []
+        self.stdins: list[Need] = []
+        self.directories: set[Place] = set()
+        self.output_parents: set[Place] = set()
+        self._top_level_files: list[Need] = []
+
+        for index, volume in enumerate(task.volumes):
+            if path := container_path(f"volumes[{index}]", volume, findings):
+                self._need(f"volumes[{index}]", self._directory(path, f"volumes[{index}]"))
+        for output in outputs:
+            self._add_output(output)
+        for entry in inputs:
+            self._add_input(entry)
+        for index, executor in enumerate(task.executors):
+            self._add_executor(f"executors[{index}]", executor)
+        self.places = self.trie.link()
+        self._check_top_level()
+        self._check_kinds()
+
+    def _need(self, field: str, place: Place) -> None:
+        if place.path == "/":
+            self._findings.refuse(
+                field, "is /, which cannot be mounted. Use a directory below it, such as /tes."
+            )
+        else:
+            self.needs.append(Need(field, place))
+
+    def _directory(self, path: str, field: str) -> Place:
+        """A directory that exists before the first executor starts."""
+        place = self.trie.add(path, field)
+        place.directory_by = place.directory_by or field
+        self.directories.add(place)
+        return place
+
+    def _add_output(self, output: PlannedOutput) -> None:
+        field, path = f"outputs[{output.index}].path", output.path
+        if output.path_prefix:
+            self._add_pattern(field, path)
+            return
+        place = self.trie.add(path, field)
+        place.is_published = True
+        parent = self.trie.add(path.rpartition("/")[0] or "/", field)
+        self.output_parents.add(parent)
+        if output.type == DIRECTORY or place in self.directories:
+            self._need(field, place)
+        elif parent.path == "/":
+            self._need(field, place)
+            self._top_level_files.append(Need(field, place))
+        else:
+            self._need(field, parent)
+
+    def _add_pattern(self, field: str, pattern: str) -> None:
+        root = self.trie.add(patterns.literal_root(pattern), field)
+        if root.path == "/":
+            self._findings.refuse(
+                field,
+                f"{quoted(pattern)} has a wildcard directly under /, which cannot be mounted. "
+                "Start it with a directory, such as /tes/output.",
+            )
+            return
+        root.is_published = True
+        root.directory_by = root.directory_by or field
+        self.output_parents.add(root)
+        self._need(field, root)
+
+    def _add_input(self, entry: PlannedInput) -> None:
+        field = f"inputs[{entry.index}].path"
+        place = self.trie.add(entry.path, field)
+        place.input = entry
+        if is_certainly_file(entry):
+            place.file_by = field
+        self._need(field, place)
+
+    def _add_executor(self, where: str, executor: Executor) -> None:
+        for name in ("workdir", "stdin", "stdout", "stderr"):
+            field, text = f"{where}.{name}", getattr(executor, name)
+            if not text or not (path := container_path(field, text, self._findings)):
+                continue
+            if name == "workdir":
+                self._directory(path, field).is_workdir = True
+            elif text.endswith("/"):
+                self._findings.refuse(field, f"{quoted(text)} ends in a slash. Name a file.")
+            elif path not in _DEVICES:
+                self._add_stream(field, path, is_read=name == "stdin")
+
+    def _add_stream(self, field: str, path: str, *, is_read: bool) -> None:
+        place = self.trie.add(path, field)
+        place.is_stream = True
+        place.file_by = place.file_by or field
+        if is_read:
+            self.stdins.append(Need(field, place))
+        else:
+            self.directories.add(self.trie.add(posixpath.dirname(path), field))
+            self._need(field, place)
+
+    def _check_top_level(self) -> None:
+        """An output under / can be mounted only if the rest of the task shows it is a directory."""
+        for field, place in self._top_level_files:
+            declared = place.input is not None and is_declared_directory(place.input)
+            if not (declared or place.directory_by or place.has_children or place.path == "/"):
+                self._findings.refuse(
+                    field,
+                    f"{quoted(place.path)} is directly under /, which cannot be mounted. Move it "
+                    f"into a directory, such as {quoted('/tes/output' + place.path)}, or if it is "
+                    "a directory, set its type to DIRECTORY.",
+                )
+
+    def _check_kinds(self) -> None:
+        for place in self.places:
+            parent = place.parent
+            if place.file_by and place.directory_by:
+                self._findings.refuse(
+                    place.file_by,
+                    f"{quoted(place.path)} is a file, but {place.directory_by} needs a directory "
+                    "there. Move one of them.",
+                )
+            if parent and parent.file_by:
+                self._findings.refuse(
+                    place.declared_by,
+                    f"{quoted(place.path)} lies below {quoted(parent.path)}, which "
+                    f"{parent.file_by} makes a file. Move one of them.",
+                )
+            entry = place.input
+            if place.has_children and entry and entry.type == FILE and not place.file_by:
+                self._findings.warn(
+                    f"inputs[{entry.index}].type",
+                    f"is FILE, but other paths lie below {quoted(place.path)}. The task can work "
+                    "only if it turns out to be a directory.",
+                )
