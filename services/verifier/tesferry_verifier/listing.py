@@ -35,7 +35,7 @@ class Survey(NamedTuple):
 def survey(bucket: Bucket, files: list[Awaited]) -> Survey:
     """List the stretches of the bucket where `files` belong, until that fails or stops paying."""
     files = sorted(files, key=attrgetter("key"))
-    prefix = os.path.commonprefix([files[0].key, files[-1].key])
+    prefix = os.path.commonprefix([files[0].key, files[-1].key])  # noqa: RUF071 (keys are text)
     promising: list[Awaited] = []
     passed_over: list[Awaited] = []
     reached, pages, last_key = 0, 0, ""
