@@ -1,0 +1,1 @@
+"""One module for each subcommand, and the options that they share."""

@@ -1,0 +1,123 @@
+"""The arguments and flags that several commands take."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import click
+
+from tesferry import Credentials, limits, parse_task
+from tesferry.config import load_config
+from tesferry.v1.task_pb2 import Task
+from tesferry_cli.services import Remotes
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+
+def _read_task(context: click.Context, parameter: click.Parameter, file: IO[bytes]) -> Task:
+    return parse_task(file.read(limits.DOCUMENT_BYTES + 1), file.name)
+
+
+def _read_secret(context: click.Context, parameter: click.Parameter, file: IO[bytes]) -> bytes:
+    if file is None:
+        return b""
+    if not (content := file.read(limits.MIB).strip()):
+        raise click.BadParameter("the file is empty.")
+    return content
+
+
+def _read_token(context: click.Context, parameter: click.Parameter, file: IO[bytes]) -> str:
+    token = _read_secret(context, parameter, file).decode(errors="replace")
+    if not (token.isascii() and token.isprintable()):
+        raise click.BadParameter("a token is one line of ASCII text.")
+    return token
+
+
+def pem_option(flag: str, description: str) -> Decorator:
+    """A flag that names a PEM file, and gives the command its bytes."""
+    return click.option(
+        flag, type=click.File("rb"), metavar="FILE", callback=_read_secret, help=description
+    )
+
+
+def token_option(description: str) -> Decorator:
+    return click.option(
+        "--token-file",
+        "token",
+        type=click.File("rb"),
+        metavar="FILE",
+        callback=_read_token,
+        help=description,
+    )
+
+
+def work_dir_option(*, required: bool, exists: bool = False) -> Decorator:
+    return click.option(
+        "--work-dir",
+        type=click.Path(exists=exists, file_okay=False, resolve_path=True, path_type=Path),
+        metavar="DIR",
+        required=required,
+        help="The workspace, which is kept. Container path /a/b is DIR/a/b.",
+    )
+
+
+def require_key_pair(certificate: bytes, key: bytes) -> None:
+    if bool(certificate) != bool(key):
+        raise click.UsageError("Give both --tls-cert and --tls-key, or neither.")
+
+
+task_argument = click.argument("task", type=click.File("rb"), callback=_read_task)
+config_option = click.option(
+    "--config",
+    metavar="FILE",
+    callback=lambda context, parameter, path: load_config(path),
+    help="The config, in YAML or JSON.",
+)
+
+_SERVICES = ("planner", "transfer", "verifier")
+_REMOTE_OPTIONS: tuple[Decorator, ...] = (
+    *(
+        click.option(f"--{name}", metavar="ADDR", help=f"Call this {name}; default: embed one.")
+        for name in _SERVICES
+    ),
+    pem_option("--tls-ca", "Use TLS, and trust this authority."),
+    pem_option("--tls-cert", "Present this client certificate."),
+    pem_option("--tls-key", "The client certificate's key."),
+    click.option(
+        "--tls-server-name", metavar="NAME", default="", help="Expect this name in certificates."
+    ),
+    token_option("Send this bearer token."),
+    click.option(
+        "--patience",
+        type=click.FloatRange(min=0),
+        metavar="SECONDS",
+        default=60,
+        show_default=True,
+        help="Give up on a service that has been unreachable for this long.",
+    ),
+)
+
+
+def remote_options(command: Command) -> Command:
+    """The flags that say how to reach the services. The command gets them as `remotes`."""
+
+    @functools.wraps(command)
+    def with_remotes(**values: Any) -> None:
+        credentials = Credentials(
+            ca=values.pop("tls_ca"),
+            certificate=values.pop("tls_cert"),
+            key=values.pop("tls_key"),
+            token=values.pop("token"),
+            server_name=values.pop("tls_server_name"),
+        )
+        require_key_pair(credentials.certificate, credentials.key)
+        addresses = {name: address for name in _SERVICES if (address := values.pop(name))}
+        remotes = Remotes(addresses, credentials, values.pop("patience"))
+        command(remotes=remotes, **values)
+
+    decorated: Command = with_remotes
+    for option in reversed(_REMOTE_OPTIONS):
+        decorated = option(decorated)
+    return decorated

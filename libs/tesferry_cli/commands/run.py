@@ -1,0 +1,56 @@
+"""`tesferry run`."""
+
+from pathlib import Path
+
+import click
+import structlog
+
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import Task
+from tesferry_cli import local, records
+from tesferry_cli.commands import options
+from tesferry_cli.runtimes.choice import RUNTIMES, choose_runtime
+from tesferry_cli.services import Remotes
+from tesferry_cli.worker import Worker
+
+log = structlog.get_logger()
+
+
+@click.command()
+@options.task_argument
+@options.config_option
+@click.option(
+    "--runtime",
+    "runtime_name",
+    type=click.Choice(list(RUNTIMES)),
+    help="Where executors run. Default: the first of these that works.",
+)
+@options.work_dir_option(required=False)
+@options.remote_options
+def run(
+    task: Task, config: Config, runtime_name: str | None, work_dir: Path | None, remotes: Remotes
+) -> None:
+    """Stage, execute, publish and verify a task.
+
+    TASK is a TES task in JSON or YAML, or - for standard input.
+    """
+    runtime = choose_runtime(runtime_name)
+
+    def phases(worker: Worker, plan: StoragePlan) -> None:
+        log.info("using a runtime", runtime=runtime.name, notice=runtime.notice)
+        worker.record.logs[-1].metadata["runtime"] = runtime.name
+        records.note(worker.record, [runtime.notice])
+        worker.stage(plan)
+        worker.execute(plan, runtime)
+        worker.verify(worker.publish(plan))
+
+    local.work(
+        task,
+        config,
+        remotes,
+        work_dir,
+        services=("transfer", "verifier"),
+        phases=phases,
+        can_bind=runtime.can_bind,
+    )

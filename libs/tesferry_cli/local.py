@@ -1,0 +1,122 @@
+"""A task on this machine: its id, its workspace, its services and its printed report."""
+
+import hashlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from tesferry import InvalidError, task_document
+from tesferry.errors import quoted
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_cli import records
+from tesferry_cli.progress import observing
+from tesferry_cli.services import Remotes, connect
+from tesferry_cli.signals import StopSignals
+from tesferry_cli.worker import Worker
+
+log = structlog.get_logger()
+
+
+def task_id(task: Task, work_dir: Path | None = None) -> str:
+    """The task's own id, else a new one. A workspace that is kept always gets the same one, by
+    which a repeated command knows the temporary files of its earlier try."""
+    if task.id:
+        return task.id
+    if work_dir is None:
+        return f"task-{uuid.uuid4().hex[:16]}"
+    place = os.fsencode(f"{socket.gethostname()}:{work_dir}")
+    return f"task-{hashlib.sha256(place).hexdigest()[:16]}"
+
+
+def work(
+    task: Task,
+    config: Config,
+    remotes: Remotes,
+    work_dir: Path | None,
+    *,
+    services: Sequence[str],
+    phases: Callable[[Worker, StoragePlan], None],
+    can_bind: bool = False,
+) -> NoReturn:
+    """Plan a task, take it through `phases`, print its report and exit.
+
+    A task that the planner refuses has no attempt to report, so that raises InvalidError.
+    """
+    signals = StopSignals()
+    record = records.new_record(task)
+    record.id = task_id(task, work_dir)
+    structlog.contextvars.bind_contextvars(task_id=record.id)
+    with (
+        connect(config, remotes, "planner", *services) as client,
+        _workspace(config, record.id, work_dir) as workspace,
+        observing() as observer,
+    ):
+        worker = Worker(client, record, workspace, observer)
+        plan = refusal = None
+        with worker.attempt(), signals.interrupting():
+            try:
+                plan = worker.plan(can_bind=can_bind)
+            except InvalidError as error:
+                refusal = error
+                raise
+            if work_dir is None and os.path.lexists(workspace):
+                # What an earlier run under this id left must not pass for this run's outputs.
+                client.remove_workspace(record.id, workspace)
+            phases(worker, plan)
+        if refusal:
+            raise refusal
+        # Only the planner's word makes the id, and so the workspace, safe to act on.
+        if plan is not None and work_dir is None:
+            _release(worker)
+    print_report(record)
+
+
+def print_report(record: Task) -> NoReturn:
+    """Print the one document of stdout, and exit with 0 if the task is COMPLETE, else with 1."""
+    complete = record.state == State.COMPLETE
+    if complete:
+        log.info("task ended", state=State.Name(record.state))
+    else:
+        last_words = record.logs[-1].system_logs[-3:] if record.logs else []
+        log.error("task ended", state=State.Name(record.state), system_logs=last_words)
+    document = task_document(records.report(record))
+    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None), flush=True)
+    sys.exit(0 if complete else 1)
+
+
+@contextmanager
+def _workspace(config: Config, name: str, work_dir: Path | None) -> Iterator[str]:
+    """The workspace's path. The transfer service creates it and removes it."""
+    if work_dir:
+        yield str(work_dir)
+    elif config.worker.work_dir:
+        yield f"{os.path.realpath(config.worker.work_dir)}/{name}"
+    else:
+        parent = os.path.realpath(tempfile.mkdtemp(prefix="tesferry-"))
+        try:
+            yield f"{parent}/{name}"
+        finally:
+            with suppress(OSError):  # It holds a workspace that is kept.
+                os.rmdir(parent)
+
+
+def _release(worker: Worker) -> None:
+    if worker.has_unpublished_outputs and worker.record.state != State.CANCELED:
+        kept = (
+            f"The workspace {quoted(worker.workspace)} is kept. To try its outputs again, give "
+            "it to `tesferry publish` as --work-dir; then delete it."
+        )
+        records.note(worker.record, [kept])
+    else:
+        worker.remove_workspace()

@@ -1,0 +1,104 @@
+"""What the runtimes that start a process on this machine share."""
+
+import os
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tesferry import paths
+from tesferry.rooted import Root, from_os_error
+from tesferry.v1.task_pb2 import ExecutorLog
+from tesferry_cli import records
+from tesferry_cli.runtimes.interface import Step, Stopped
+from tesferry_cli.runtimes.streams import Streams, blaming
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+STOP_SECONDS = 5
+_PROBE_SECONDS = 20
+
+
+class HostRuntime(ABC):
+    """Opens an executor's streams, lets a subclass start it, and writes its log."""
+
+    def run(self, step: Step) -> ExecutorLog:
+        log = ExecutorLog(start_time=records.now())
+        stopped = False
+        with Root(step.workspace, seen_as=["/"]) as workspace, Streams(step, workspace) as streams:
+            try:
+                log.exit_code = self._execute(step, workspace, streams)
+            except KeyboardInterrupt:
+                stopped = True
+                log.exit_code = 128 + signal.SIGTERM
+            except OSError as error:
+                cause = from_os_error(error, error.filename or "")
+                raise step.refusal(f"could not be started: {cause}") from None
+            log.stdout, log.stderr = streams.tails()
+        log.end_time = records.now()
+        if stopped:
+            raise Stopped(log)
+        return log
+
+    @abstractmethod
+    def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
+        """The executor's exit code."""
+
+
+def workdir_of(step: Step) -> str:
+    return paths.normalise(step.executor.workdir)
+
+
+def make_workdir(step: Step, workspace: Root) -> str:
+    """Create the workdir in the workspace, and return where it is on this machine."""
+    with blaming(step, "workdir"):
+        workspace.make_directory(workdir_of(step), 0o777)
+        with workspace.locate(workdir_of(step)) as place:
+            return paths.join(workspace.path, place.path)
+
+
+def supervise(command: Sequence[str], streams: Streams, **options: Any) -> int:
+    """Run a command in a process group of its own, which ends with it. Returns its exit code."""
+    with subprocess.Popen(
+        command,
+        stdin=streams.stdin,
+        stdout=streams.stdout.fd,
+        stderr=streams.stderr.fd,
+        start_new_session=True,
+        **options,
+    ) as process:
+        try:
+            while True:  # The kernel may hand a signal to another thread, so never wait for long.
+                with suppress(subprocess.TimeoutExpired):
+                    code = process.wait(1)
+                    return code if code >= 0 else 128 - code
+        except KeyboardInterrupt:
+            _signal_group(process.pid, signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+            raise
+        finally:
+            _signal_group(process.pid, signal.SIGKILL)
+
+
+def probe(command: Sequence[str]) -> str:
+    """Why a trial command does not work, or "" if it does."""
+    try:
+        trial = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
+        )
+    except FileNotFoundError:
+        return f"{command[0]} is not installed"
+    except (OSError, subprocess.TimeoutExpired):
+        return f"{command[0]} does not answer"
+    return f"{command[0]} fails: {last_line(trial.stderr)}" if trial.returncode else ""
+
+
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)

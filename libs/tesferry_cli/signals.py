@@ -1,0 +1,37 @@
+"""Ctrl-C, SIGTERM and a closed terminal, as one request to stop."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class StopSignals:
+    """From its creation, a signal no longer ends the process. Only the main thread may use it.
+
+    The first signal raises KeyboardInterrupt, inside `interrupting` only; one that came earlier
+    is raised on entry. No other does anything, so clean-up and the final report are never cut.
+    """
+
+    def __init__(self) -> None:
+        self._received = False
+        self._armed = False
+        signal.signal(signal.SIGINT, self._receive)
+        signal.signal(signal.SIGTERM, self._receive)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As nohup leaves it.
+            signal.signal(signal.SIGHUP, self._receive)
+
+    @contextmanager
+    def interrupting(self) -> Iterator[None]:
+        self._armed = True
+        try:
+            if self._received:
+                self._receive()
+            yield
+        finally:
+            self._armed = False
+
+    def _receive(self, *signal_and_frame: object) -> None:
+        self._received = True
+        if self._armed:
+            self._armed = False
+            raise KeyboardInterrupt
