@@ -19,6 +19,7 @@ from tesferry.v1.failure_pb2 import Reason
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRAVERSE = _DIRECTORY | getattr(os, "O_PATH", 0)
+_BEYOND_REACH = "leads outside the files that the task was given"
 _REMEDIES = {
     errno.ENOENT: (Reason.REASON_NOT_FOUND, "Check the name."),
     errno.ENOTDIR: (Reason.REASON_WRONG_KIND, "Part of the path is a file; use another path."),
@@ -47,10 +48,11 @@ def from_os_error(error: OSError, subject: str = "") -> StorageError:
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """A name in an open directory. `path` is where that is below the root, with no link in it."""
+    """A name in an open directory. `path` is where that is below `root`, with no link in it."""
 
     directory: int
     name: str
+    root: str
     path: str
     status: os.stat_result | None
 
@@ -69,25 +71,40 @@ class Root:
         *,
         seen_as: Sequence[str] = (),
         reach: Sequence[str] = ("/",),
-        inside: "Root | None" = None,
+        fd: int | None = None,
     ) -> None:
-        self.path: str = paths.join(inside.path, path) if inside else path
-        self._seen_as = (self.path, os.path.realpath(self.path), *seen_as)
+        self.path = path
+        self._seen_as = (path, os.path.realpath(path), *seen_as)
         self._reach = reach
+        self._grafts: dict[str, tuple[Root, str]] = {}
         try:
-            if inside:
-                with inside.locate(path) as place:
-                    self._fd = os.open(place.name, _TRAVERSE, dir_fd=place.directory)
-            else:
-                self._fd = os.open(path, _TRAVERSE & ~os.O_NOFOLLOW)
+            self._fd = os.open(path, _TRAVERSE & ~os.O_NOFOLLOW) if fd is None else fd
         except OSError as error:
-            raise from_os_error(error, self.path) from None
+            raise from_os_error(error, path) from None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         os.close(self._fd)
+
+    def subdirectory(
+        self, path: str, *, create: bool = False, seen_as: Sequence[str] = ()
+    ) -> "Root":
+        """A root below this one, reached through no link at all."""
+        with (
+            Root(self.path, reach=(), fd=os.dup(self._fd)) as strict,
+            strict.locate(f"{path}/.", parents=0o755 if create else None) as place,
+        ):
+            fd = os.dup(place.directory)
+        return Root(paths.join(self.path, path), seen_as=seen_as, fd=fd)
+
+    def graft(self, path: str, other: "Root", source: str) -> None:
+        """From now on, `path` leads to `source` in another root, as a bind mount would."""
+        self._grafts[path.strip("/")] = other, source
 
     @contextmanager
     def locate(
@@ -106,6 +123,11 @@ class Root:
 
     def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> int:
         """A descriptor of a regular file. A device, socket or pipe is refused unopened."""
+        return self.open_with_status(path, flags, mode)[0]
+
+    def open_with_status(
+        self, path: str, flags: int = os.O_RDONLY, mode: int = 0o666
+    ) -> tuple[int, os.stat_result]:
         with self.locate(path) as place:
             if place.status:
                 require_regular(place.status)
@@ -113,13 +135,13 @@ class Root:
                 place.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=place.directory
             )
         try:
-            require_regular(os.fstat(fd))
+            require_regular(status := os.fstat(fd))
             if place.status is None and flags & os.O_CREAT:
                 os.fchmod(fd, mode)
         except BaseException:
             os.close(fd)
             raise
-        return fd
+        return fd, status
 
     def stat(self, path: str) -> os.stat_result:
         with self.locate(path) as place:
@@ -132,25 +154,13 @@ class Root:
         with self.locate(path) as place:
             return list_directory(place.directory, place.name)
 
-    def make_directory(self, path: str, mode: int | None) -> None:
-        """Create a directory and its parents. Those that it creates get `mode`, if one is given."""
-        with self.locate(f"{path}/.", parents=KEEP_MODE if mode is None else mode):
+    def make_directory(self, path: str, mode: int) -> None:
+        """Create a directory and its parents. Those that it creates get exactly `mode`."""
+        with self.locate(f"{path}/.", parents=mode):
             pass
-
-    def inward(self, target: str) -> str | None:
-        """An absolute link's target as a path below this root, if it lies there."""
-        inside = (paths.below(target, base) for base in self._seen_as)
-        return next((path for path in inside if path is not None), None)
-
-    def reaches(self, path: str) -> bool:
-        return any(paths.contains(base, f"/{path}") for base in self._reach)
 
     def fileno(self) -> int:
         return self._fd
-
-
-# As `parents`: create them, and leave their mode to a driver that has no chmod.
-KEEP_MODE = -1
 
 
 def require_regular(status: os.stat_result) -> None:
@@ -183,6 +193,7 @@ class _Walk:
 
     def __init__(self, root: Root, path: str, parents: int | None) -> None:
         self._root = root
+        self._reach = root._reach
         self._parents = parents
         self._fd = root.fileno()
         self._behind: list[str] = []
@@ -195,6 +206,8 @@ class _Walk:
             name = self._ahead.pop() if self._ahead else "."
             if name == "..":
                 self._go_up()
+            elif self._root._grafts and self._cross_graft(name):
+                continue
             elif self._ahead:
                 self._enter(name)
             else:
@@ -203,9 +216,9 @@ class _Walk:
                     self._follow(name)
                     continue
                 path = "/".join(self._behind if name == "." else [*self._behind, name])
-                if self._links and not self._root.reaches(path):
-                    raise self._unsafe("leads outside the files that the task was given")
-                return Place(self._fd, name, path, status)
+                if self._links and not any(paths.contains(at, f"/{path}") for at in self._reach):
+                    raise self._unsafe(_BEYOND_REACH)
+                return Place(self._fd, name, self._root.path, path, status)
 
     def leave(self) -> None:
         if self._fd != self._root.fileno():
@@ -243,27 +256,40 @@ class _Walk:
         try:
             os.mkdir(name, 0o755, dir_fd=self._fd)
         except FileExistsError:
-            mode = KEEP_MODE
+            return os.open(name, _TRAVERSE, dir_fd=self._fd)
         fd = os.open(name, _DIRECTORY, dir_fd=self._fd)
-        if mode != KEEP_MODE:
-            # A driver without chmod is reported for the file, where the remedy can be named.
-            with suppress(OSError):
-                os.fchmod(fd, mode | (os.fstat(fd).st_mode & stat.S_ISGID))
+        with suppress(OSError):  # Some drivers have no chmod, and give every directory one mode.
+            os.fchmod(fd, mode | (os.fstat(fd).st_mode & stat.S_ISGID))
         return fd
 
     def _follow(self, name: str) -> None:
         target = os.readlink(name, dir_fd=self._fd)
         self._links.append(target)
+        if not self._reach:
+            raise self._unsafe(_BEYOND_REACH)
         if len(self._links) > limits.LINK_HOPS:
             raise self._unsafe("is part of a loop")
         self._in_link = min(self._in_link, len(self._ahead))
         if target.startswith("/"):
-            inside = self._root.inward(target)
+            candidates = (paths.below(target, base) for base in self._root._seen_as)
+            inside = next((path for path in candidates if path is not None), None)
             if inside is None:
                 raise self._unsafe(f"leads outside {quoted(self._root.path)}")
             self._restart([])
             target = inside
         self._ahead += _reversed_components(target)
+
+    def _cross_graft(self, name: str) -> bool:
+        graft = self._root._grafts.get("/".join([*self._behind, name]))
+        if graft is None:
+            return False
+        if ".." in self._ahead:
+            raise self._unsafe("leads through a bound input and out again")
+        self._restart([])
+        self._root, source = graft
+        self._fd = self._root.fileno()
+        self._ahead += _reversed_components(source)
+        return True
 
     def _go_up(self) -> None:
         if not self._behind:

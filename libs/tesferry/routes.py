@@ -8,7 +8,7 @@ from tesferry.urls import S3Object
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
 
-Route = TypeVar("Route", S3ReadMount, S3WriteMount)
+Route = TypeVar("Route", bound=S3ReadMount | S3WriteMount)
 
 
 def s3_entry(config: Config, bucket: str) -> GenericS3 | None:

@@ -44,7 +44,16 @@ def child(url: str, name: str) -> str:
     if not name or scheme(url) in _LITERAL:
         return paths.join(url, name)
     base, query = _split_query(url)
-    return paths.join(base, quote(name)) + query
+    return paths.join(base, quote(name, errors="surrogateescape")) + query
+
+
+def identity(url: str) -> str:
+    """One spelling for all the URLs of one destination."""
+    match scheme(url):
+        case "file":
+            return paths.normalise(file_path(url))
+        case kind:
+            return url if url.startswith(kind) else kind + url[len(kind) :]
 
 
 def names_directory(url: str) -> bool:

@@ -1,0 +1,20 @@
+"""Prometheus metrics. Every label value comes from an enum, so their number is bounded."""
+
+from prometheus_client import Counter, Gauge
+
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.transfer_pb2 import Route
+
+CALLS = Gauge("tesferry_transfer_calls", "Calls in progress.", ["direction"])
+FILES = Counter("tesferry_transfer_files", "Files moved.", ["store", "direction"])
+BYTES = Counter("tesferry_transfer_bytes", "Bytes of the files moved.", ["store", "direction"])
+RETRIES = Counter("tesferry_transfer_retries", "Requests made again.", ["store"])
+ERRORS = Counter("tesferry_transfer_errors", "Files that failed.", ["store", "reason"])
+
+
+def store_label(route: Route.ValueType) -> str:
+    return Route.Name(route).removeprefix("ROUTE_").lower()
+
+
+def reason_label(reason: Reason.ValueType) -> str:
+    return Reason.Name(reason).removeprefix("REASON_").lower()

@@ -1,0 +1,67 @@
+"""The Transfer servicer."""
+
+from collections.abc import Iterator
+
+import grpc
+import structlog
+
+from tesferry import parts
+from tesferry.v1 import transfer_pb2_grpc
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.transfer_pb2 import (
+    PublishOutputsRequest,
+    PublishOutputsResponse,
+    RemoveWorkspaceRequest,
+    RemoveWorkspaceResponse,
+    StageInputsRequest,
+    StageInputsResponse,
+)
+from tesferry_transfer.call import Call
+from tesferry_transfer.ferry import Ferry
+
+
+class TransferService(transfer_pb2_grpc.TransferServicer):
+    name = "tesferry.v1.Transfer"
+
+    def __init__(self, config: Config, *, on_network: bool = False) -> None:
+        self._ferry = Ferry(config, on_network=on_network)
+
+    def add_to(self, server: grpc.Server) -> None:
+        transfer_pb2_grpc.add_TransferServicer_to_server(self, server)
+
+    def close(self) -> None:
+        self._ferry.close()
+
+    def StageInputs(
+        self, request_iterator: Iterator[StageInputsRequest], context: grpc.ServicerContext
+    ) -> Iterator[StageInputsResponse]:
+        request = parts.merge(request_iterator)
+        call = self._begin(request, context)
+        with self._ferry.directories.open_workspace(request.workspace, create=True) as workspace:
+            yield from self._ferry.stage(request.plan, workspace, call)
+
+    def PublishOutputs(
+        self, request_iterator: Iterator[PublishOutputsRequest], context: grpc.ServicerContext
+    ) -> Iterator[PublishOutputsResponse]:
+        request = parts.merge(request_iterator)
+        call = self._begin(request, context)
+        with self._ferry.directories.open_workspace(request.workspace) as workspace:
+            yield from self._ferry.publish(
+                request.plan, workspace, call, executor_failed=request.executor_failed
+            )
+
+    def RemoveWorkspace(
+        self, request: RemoveWorkspaceRequest, context: grpc.ServicerContext
+    ) -> RemoveWorkspaceResponse:
+        structlog.contextvars.bind_contextvars(task_id=request.task_id)
+        self._ferry.directories.remove_workspace(request.workspace)
+        return RemoveWorkspaceResponse()
+
+    def _begin(
+        self, request: StageInputsRequest | PublishOutputsRequest, context: grpc.ServicerContext
+    ) -> Call:
+        structlog.contextvars.bind_contextvars(task_id=request.plan.task_id)
+        call = self._ferry.begin(request.plan, request.workspace)
+        if not context.add_callback(call.cancel):
+            call.cancel()
+        return call

@@ -1,0 +1,95 @@
+"""The store interface.
+
+A store makes one try at each operation. Retries, resuming, concurrency and safe local names are
+written once, above it. It raises StorageError, or OSError for a local file, and the reason says
+all that its callers need: NOT_FOUND and WRONG_KIND send staging to look for the other kind of
+entry, UNAVAILABLE and SOURCE_CHANGED are tried again, and any other is final. Messages give the
+cause and the remedy; the caller adds the file's name.
+
+A store object serves one call, from many threads at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from tesferry.errors import StorageError
+from tesferry.v1.receipt_pb2 import Export
+from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.source import Source
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Something in a listing. `name` is relative to the listed directory, and is not trusted."""
+
+    name: str
+    is_directory: bool = False
+    problem: StorageError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """Part of a listing, and the cursors that lead to the rest."""
+
+    entries: Sequence[Entry]
+    cursors: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Bytes `start` up to `end` of one version of a file."""
+
+    start: int
+    end: int
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class Download:
+    """A file being read.
+
+    `size` is that of the whole file, if the store states it. `version` is set only if a `Span`
+    with it can be read later. Where the size is unknown, `chunks` raises rather than end early.
+    """
+
+    chunks: Iterable[bytes]
+    size: int | None
+    version: str = ""
+
+
+class Store(ABC):
+    route: Route.ValueType
+    # Whether a large file comes faster as several spans at once.
+    splits_downloads = False
+
+    @abstractmethod
+    def list(self, url: str, cursor: str = "") -> Page:
+        """One page of all that lies below a directory, at any depth.
+
+        Following every cursor gives each file and each empty directory exactly once. A directory
+        that does not exist is an error, never an empty page.
+        """
+
+    @abstractmethod
+    def read(self, url: str, span: Span | None = None) -> AbstractContextManager[Download | Source]:
+        """Open a file: a `Source` if it is local, so that it can be cloned.
+
+        With a span, the chunks start at `span.start` of that very version, and the reader may
+        stop at `span.end`. If the store cannot give that, it raises SOURCE_CHANGED.
+        """
+
+    @abstractmethod
+    def write(self, url: str, source: Source) -> Export | None:
+        """Make `url` hold all of `source`, creating parents. A failure leaves no partial file.
+
+        Returns None if the store acknowledged the file, or else what the verifier must wait for.
+        """
+
+    @abstractmethod
+    def make_directory(self, url: str) -> None:
+        """Keep an empty directory, if the store has a way to. One that exists is no error."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the store opened. No operation is running."""

@@ -1,0 +1,96 @@
+"""A local directory as a store: what bucket mounts and the shared volume have in common."""
+
+import os
+import stat
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tesferry import paths
+from tesferry.errors import StorageError
+from tesferry.rooted import Place, Root, from_os_error, require_regular
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.call import Call
+from tesferry_transfer.drafts import removed_on_failure
+from tesferry_transfer.source import Source
+from tesferry_transfer.stores.base import Entry, Page, Span, Store
+
+_DIRECTORY_MODE = 0o755
+_OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
+
+
+class DirectoryStore(Store):
+    """A listing's cursors are subdirectories."""
+
+    def __init__(self, root: Root, call: Call, *, direct: bool = False) -> None:
+        self._root = root
+        self._call = call
+        self._direct = direct
+
+    @abstractmethod
+    def path_of(self, url: str) -> str:
+        """Where a URL lies below the root. Raises StorageError if it may not be used."""
+
+    def list(self, url: str, cursor: str = "") -> Page:
+        top = self.path_of(url)
+        entries = [
+            self._entry(top, paths.join(cursor, name), kind)
+            for name, kind in self._root.list(paths.join(top, cursor))
+        ]
+        return Page(entries, [entry.name for entry in entries if entry.is_directory])
+
+    def read(self, url: str, span: Span | None = None) -> Source:
+        return Source(self._root, self.path_of(url), self._call)
+
+    def copy(self, url: str, source: Source) -> None:
+        """Give the file its bytes, unless the source already is that file."""
+        with self._root.locate(self.path_of(url), follow=False, parents=_DIRECTORY_MODE) as place:
+            with suppress(FileNotFoundError):
+                present = os.stat(place.name, dir_fd=place.directory, follow_symlinks=False)
+                if os.path.samestat(present, source.status):
+                    return
+                require_regular(present)
+            mode = 0o755 if source.executable else 0o644
+            if self._direct:
+                with _overwriting(place, mode) as fd:
+                    source.copy_to(fd)
+            else:
+                with self._call.drafts.replacing(place, mode, durable=True) as draft:
+                    source.copy_to(draft.fd)
+
+    def make_directory(self, url: str) -> None:
+        self._root.make_directory(self.path_of(url), _DIRECTORY_MODE)
+
+    def close(self) -> None:
+        self._root.close()
+
+    def _entry(self, top: str, name: str, kind: int) -> Entry:
+        if kind in (stat.S_IFREG, stat.S_IFDIR):
+            return Entry(name, is_directory=kind == stat.S_IFDIR)
+        try:
+            require_regular(self._root.stat(paths.join(top, name)))
+        except IsADirectoryError:
+            problem = StorageError(
+                Reason.REASON_UNSAFE_PATH,
+                "it is a link to a directory, which a listing does not follow. Name that "
+                "directory as an input of its own.",
+            )
+            return Entry(name, problem=problem)
+        except OSError as error:
+            return Entry(name, problem=from_os_error(error))
+        except StorageError as error:
+            return Entry(name, problem=error)
+        return Entry(name)
+
+
+@contextmanager
+def _overwriting(place: Place, mode: int) -> Iterator[int]:
+    fd = os.open(place.name, _OVERWRITE, mode, dir_fd=place.directory)
+    with removed_on_failure(place.directory, place.name):
+        try:
+            with suppress(OSError):  # Direct writes exist for drivers without chmod.
+                os.fchmod(fd, mode)
+            yield fd
+            os.fsync(fd)
+        finally:
+            os.close(fd)

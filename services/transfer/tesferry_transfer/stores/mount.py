@@ -1,0 +1,59 @@
+"""Part of a bucket, seen through a mount."""
+
+import time
+from urllib.parse import unquote
+
+from tesferry import routes, urls
+from tesferry.digests import Digester
+from tesferry.errors import StorageError
+from tesferry.rooted import Root
+from tesferry.v1.config_pb2 import PublishMode
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
+from tesferry.v1.receipt_pb2 import Export
+from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.call import Call
+from tesferry_transfer.source import Source
+from tesferry_transfer.stores.directory import DirectoryStore
+
+
+class MountStore(DirectoryStore):
+    route = Route.ROUTE_MOUNT
+
+    def __init__(self, mount: S3ReadMount | S3WriteMount, root: Root, call: Call) -> None:
+        direct = (
+            isinstance(mount, S3WriteMount) and mount.publish == PublishMode.PUBLISH_MODE_DIRECT
+        )
+        super().__init__(root, call, direct=direct)
+        self._mount = mount
+
+    def path_of(self, url: str) -> str:
+        name = routes.name_on_mount(self._mount, urls.s3_object(url).key)
+        for spelling in (name, unquote(name)) if name else ():
+            components = spelling.removesuffix("/").split("/")
+            if {"", ".", ".."}.intersection(components) or "\\" in spelling or "\0" in spelling:
+                raise StorageError(
+                    Reason.REASON_UNSAFE_PATH,
+                    "a key on a mount may not hold `.`, `..`, `//`, a backslash or NUL, plain or "
+                    "percent-encoded. Use another key.",
+                )
+        return name
+
+    def write(self, url: str, source: Source) -> Export:
+        mount = self._mount
+        assert isinstance(mount, S3WriteMount)
+        digester = Digester(source.size)
+        for chunk in source.scan():
+            digester.update(chunk)
+        self.copy(url, source)
+        export = Export(
+            endpoint=mount.endpoint,
+            bucket=mount.bucket,
+            key=urls.s3_object(url).key,
+            digest=digester.digest(),
+            verify=mount.verify,
+        )
+        now = time.time_ns()
+        export.write_time.FromNanoseconds(now)
+        export.deadline.FromNanoseconds(now + mount.timeout.ToNanoseconds())
+        return export

@@ -1,0 +1,100 @@
+"""Chooses the store for a URL: a mounted route of the plan if one applies, else by scheme."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self, TypeVar
+
+from tesferry import routes, urls
+from tesferry.errors import StorageError
+from tesferry.rooted import Root
+from tesferry.v1.config_pb2 import Config, GenericS3
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
+from tesferry_transfer.call import Call
+from tesferry_transfer.capacity import Capacity
+from tesferry_transfer.stores.base import Store
+from tesferry_transfer.stores.mount import MountStore
+from tesferry_transfer.stores.s3.bucket import Bucket
+from tesferry_transfer.stores.s3.settings import Addresses
+from tesferry_transfer.stores.s3.store import S3Store
+from tesferry_transfer.stores.shared import SharedStore
+from tesferry_transfer.stores.web import Connections
+
+S = TypeVar("S", bound=Store)
+
+
+class Backends:
+    """Makes stores from the service's own config, and holds what outlives a call."""
+
+    def __init__(self, config: Config, capacity: Capacity) -> None:
+        self.config = config
+        self._s3_addresses = Addresses()
+        self._s3_connections = Connections(capacity.idle_timeout, capacity.concurrency)
+
+    def s3(self, name: str, call: Call) -> Store:
+        entry = routes.s3_entry(self.config, name) or GenericS3()
+        bucket = Bucket(name, entry, self._s3_addresses, self._s3_connections)
+        return S3Store(bucket, entry.kms_key_id, call)
+
+    def by_scheme(self, scheme: str, call: Call) -> Store:
+        match scheme:
+            case "file":
+                return SharedStore(self.config.shared_volume, call)
+        raise StorageError(
+            Reason.REASON_INVALID_TASK,
+            f"its scheme is not supported. Use one of {', '.join(urls.SCHEMES)}.",
+        )
+
+    def close(self) -> None:
+        self._s3_connections.close()
+
+
+class Stores:
+    """The stores of one call, each opened when it is first needed."""
+
+    def __init__(
+        self, backends: Backends, plan: StoragePlan, call: Call, open_mount: Callable[[str], Root]
+    ) -> None:
+        self._backends = backends
+        self._read_mounts = list(plan.s3_read_mounts)
+        self._write_mounts = list(plan.s3_write_mounts)
+        self._call = call
+        self._open_mount = open_mount
+        self._opened: dict[Hashable, Any] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for store in self._opened.values():
+            store.close()
+
+    def for_input(self, url: str) -> tuple[Store, str]:
+        """The store to read from, and the spelling of the URL to use with it."""
+        store = self._choose(url, self._read_mounts)
+        return store, store.spelling_of(url) if isinstance(store, SharedStore) else url
+
+    def for_output(self, url: str) -> Store:
+        return self._choose(url, self._write_mounts)
+
+    def _choose(self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount]) -> Store:
+        scheme = urls.scheme(url)
+        if scheme != "s3":
+            return self._once(scheme, lambda: self._backends.by_scheme(scheme, self._call))
+        target = urls.s3_object(url)
+        endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
+        if mount := routes.find_route(mounts, endpoint, target):
+            return self._once(
+                id(mount), lambda: MountStore(mount, self._open_mount(mount.root), self._call)
+            )
+        return self._once(
+            ("s3", target.bucket), lambda: self._backends.s3(target.bucket, self._call)
+        )
+
+    def _once(self, key: Hashable, make: Callable[[], S]) -> S:
+        with self._lock:
+            if key not in self._opened:
+                self._opened[key] = make()
+            store: S = self._opened[key]
+        return store

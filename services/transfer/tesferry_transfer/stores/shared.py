@@ -1,0 +1,48 @@
+"""`file:` URLs and bare paths, on a volume that is shared with a workflow engine."""
+
+from urllib.parse import unquote
+
+from tesferry import paths, urls
+from tesferry.errors import StorageError, quoted
+from tesferry.rooted import Root
+from tesferry.v1.config_pb2 import SharedVolume
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.call import Call
+from tesferry_transfer.source import Source
+from tesferry_transfer.stores.directory import DirectoryStore
+
+
+class SharedStore(DirectoryStore):
+    route = Route.ROUTE_FILE
+
+    def __init__(self, volume: SharedVolume, call: Call) -> None:
+        if not (volume.host_base_path and volume.container_base_path):
+            raise StorageError(
+                Reason.REASON_NOT_CONFIGURED,
+                "file: URLs are off. Set both HOST_BASE_PATH and CONTAINER_BASE_PATH.",
+            )
+        self._base = paths.normalise(volume.host_base_path)
+        super().__init__(Root(volume.container_base_path, seen_as=[self._base]), call)
+
+    def path_of(self, url: str) -> str:
+        path = paths.below(paths.normalise(urls.file_path(url)), self._base)
+        if path is None or "\0" in path:
+            raise StorageError(
+                Reason.REASON_NOT_ALLOWED,
+                f"it is not on the shared volume. Use a path below {quoted(self._base)}.",
+            )
+        return path
+
+    def spelling_of(self, url: str) -> str:
+        """An input's URL as written if that exists, or else percent-decoded, as cwl-tes needs."""
+        for spelling in (url, unquote(url)) if "%" in url else ():
+            try:
+                self._root.stat(self.path_of(spelling))
+            except (OSError, StorageError):
+                continue
+            return spelling
+        return url
+
+    def write(self, url: str, source: Source) -> None:
+        self.copy(url, source)

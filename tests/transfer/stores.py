@@ -1,0 +1,87 @@
+"""Every store, each on a real server, with a way to see its files that bypasses tesferry."""
+
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pytest
+
+from tests.support.ferry import mounted_config, read_tree, write_tree
+
+
+@dataclass
+class Place:
+    """`url`, `put` and `files` take and give literal names, relative to one empty directory."""
+
+    config: dict
+    url: Callable
+    put: Callable
+    files: Callable
+    lists: bool = True
+
+
+def directory_place(config, url, directory, **options):
+    return Place(
+        config,
+        url,
+        lambda files: write_tree(directory, files),
+        lambda: read_tree(directory),
+        **options,
+    )
+
+
+@contextmanager
+def s3_place(server):
+    bucket = server.new_bucket()
+    yield Place(
+        {"GenericS3": [bucket.entry()]},
+        bucket.url,
+        lambda files: [bucket.put(name, content) for name, content in files.items()],
+        lambda: {key: body for key, body in bucket.contents().items() if not key.endswith("/")},
+    )
+
+
+def moto(request, directory):
+    return s3_place(request.getfixturevalue("moto"))
+
+
+def minio(request, directory):
+    return s3_place(request.getfixturevalue("minio"))
+
+
+def mount_place(bucket, directory, **settings):
+    config = mounted_config(bucket, read=directory, write=directory, **settings)
+    config["GenericS3"][0]["MountedRead"] = {"Volume": "results", "Prefix": "results/"}
+    del config["Kubernetes"]["Storage"]["volumeMounts"][0]
+    return directory_place(config, lambda name: bucket.url(f"results/{name}"), directory)
+
+
+@contextmanager
+def mount(request, directory):
+    yield mount_place(request.getfixturevalue("moto").new_bucket(), directory)
+
+
+@contextmanager
+def direct_mount(request, directory):
+    yield mount_place(request.getfixturevalue("moto").new_bucket(), directory, Publish="direct")
+
+
+@contextmanager
+def rclone(request, directory):
+    yield mount_place(*request.getfixturevalue("late_mount"))
+
+
+@contextmanager
+def shared_volume(request, directory):
+    config = {"SharedVolume": {"HostBasePath": "/shared", "ContainerBasePath": str(directory)}}
+    yield directory_place(config, lambda name: f"file:///shared/{name}", directory)
+
+
+STORES = [
+    moto,
+    pytest.param(minio, marks=pytest.mark.real),
+    mount,
+    direct_mount,
+    pytest.param(rclone, marks=pytest.mark.real),
+    shared_volume,
+]
