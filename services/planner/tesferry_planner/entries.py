@@ -44,7 +44,7 @@ def plan_outputs(
         if spare_patterns < 0:
             findings.exceed(
                 "outputs",
-                f"their braces give more than {limits.TASK_ENTRIES} patterns in all. Use * instead.",
+                f"their braces give more than {limits.TASK_ENTRIES} patterns in all. Use *.",
             )
             break
         key = (entry.path, entry.path_prefix, _canonical(entry.url))

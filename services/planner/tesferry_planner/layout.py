@@ -2,12 +2,11 @@
 
 import posixpath
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from tesferry import patterns
 from tesferry.errors import quoted
 from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput
-from tesferry.v1.task_pb2 import DIRECTORY, FILE, Executor, Task
+from tesferry.v1.task_pb2 import DIRECTORY, Executor, Task
 from tesferry_planner.entries import is_certainly_file, is_declared_directory
 from tesferry_planner.findings import Findings
 from tesferry_planner.locations import container_path
@@ -17,15 +16,11 @@ from tesferry_planner.trie import PathTrie, Place
 _DEVICES = frozenset({"/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr"})
 
 
-class Need(NamedTuple):
-    """A task field asks that `place` be mounted, or lie inside a mount."""
-
-    field: str
-    place: Place
-
-
 class Layout:
-    """`needs` lists volumes, then outputs, then inputs, then stdout and stderr."""
+    """`needs` gives the place that each task field wants mounted, or inside a mount.
+
+    Its order is volumes, outputs, inputs, then stdout and stderr.
+    """
 
     def __init__(
         self,
@@ -36,11 +31,11 @@ class Layout:
     ) -> None:
         self._findings = findings
         self.trie = PathTrie()
-        self.needs: list[Need] = []
-        self.stdins: list[Need] = []
+        self.needs: dict[str, Place] = {}
+        self.stdins: dict[str, Place] = {}
         self.directories: set[Place] = set()
         self.output_parents: set[Place] = set()
-        self._top_level_files: list[Need] = []
+        self._top_level_files: dict[str, Place] = {}
 
         for index, volume in enumerate(task.volumes):
             if path := container_path(f"volumes[{index}]", volume, findings):
@@ -61,7 +56,7 @@ class Layout:
                 field, "is /, which cannot be mounted. Use a directory below it, such as /tes."
             )
         else:
-            self.needs.append(Need(field, place))
+            self.needs[field] = place
 
     def _directory(self, path: str, field: str) -> Place:
         """A directory that exists before the first executor starts."""
@@ -83,7 +78,7 @@ class Layout:
             self._need(field, place)
         elif parent.path == "/":
             self._need(field, place)
-            self._top_level_files.append(Need(field, place))
+            self._top_level_files[field] = place
         else:
             self._need(field, parent)
 
@@ -126,14 +121,14 @@ class Layout:
         place.is_stream = True
         place.file_by = place.file_by or field
         if is_read:
-            self.stdins.append(Need(field, place))
+            self.stdins[field] = place
         else:
             self.directories.add(self.trie.add(posixpath.dirname(path), field))
             self._need(field, place)
 
     def _check_top_level(self) -> None:
         """An output under / can be mounted only if the rest of the task shows it is a directory."""
-        for field, place in self._top_level_files:
+        for field, place in self._top_level_files.items():
             declared = place.input is not None and is_declared_directory(place.input)
             if not (declared or place.directory_by or place.has_children or place.path == "/"):
                 self._findings.refuse(
@@ -157,11 +152,4 @@ class Layout:
                     place.declared_by,
                     f"{quoted(place.path)} lies below {quoted(parent.path)}, which "
                     f"{parent.file_by} makes a file. Move one of them.",
-                )
-            entry = place.input
-            if place.has_children and entry and entry.type == FILE and not place.file_by:
-                self._findings.warn(
-                    f"inputs[{entry.index}].type",
-                    f"is FILE, but other paths lie below {quoted(place.path)}. The task can work "
-                    "only if it turns out to be a directory.",
                 )
