@@ -132,7 +132,7 @@ def test_devices_as_streams_are_left_to_the_runtime(plan):
     assert (planned.mounts, planned.directories, planned.warnings) == ([], [], [])
 
 
-def test_stdin_comes_from_an_earlier_executor_or_else_from_the_image(plan):
+def test_stdin_is_never_mounted_and_warned_of_when_nothing_provides_it(plan):
     planned = plan(
         executors=executors(stdin="/etc/os-release", stdout="/t/a") + executors(stdin="/t/a")
     )

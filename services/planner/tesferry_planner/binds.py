@@ -65,6 +65,6 @@ def _overlap(place: Place) -> str:
         return "it is an executor's stdin, stdout or stderr"
     if place.has_children or place.directory_by:
         return "an output or another path of the task lies at or below it"
-    if any(each.input for each in above):
+    if any(each.input_by for each in above):
         return "it lies inside another input"
     return ""

@@ -1,43 +1,43 @@
 """A task's inputs and outputs: checked, normalised, and with duplicates merged."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from tesferry import limits, paths, patterns, urls
 from tesferry.errors import InvalidError, quoted
 from tesferry.v1.config_pb2 import SharedVolume
-from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput
-from tesferry.v1.task_pb2 import DIRECTORY, FILE, FILE_TYPE_UNSPECIFIED, Input, Output
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
+from tesferry.v1.task_pb2 import DIRECTORY, FILE, FILE_TYPE_UNSPECIFIED, Input, Output, Task
 from tesferry_planner.findings import Findings
 from tesferry_planner.locations import check_url, container_path
 
-_HTTP = ("http", "https")
+HTTP_SCHEMES = ("http", "https")
 
 
-def plan_inputs(
-    inputs: Iterable[Input], shared: SharedVolume, findings: Findings
-) -> list[PlannedInput]:
-    by_path: dict[str, PlannedInput] = {}
-    for index, given in enumerate(inputs):
+def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
+    positions: dict[str, int] = {}
+    for index, given in enumerate(task.inputs):
         entry = _input(index, given, shared, findings)
-        if not entry.path or (first := by_path.setdefault(entry.path, entry)) is entry:
+        if not (path := entry.path):
             continue
+        if path not in positions:
+            positions[path] = len(positions)
+            plan.inputs.append(entry)
+            continue
+        first = plan.inputs[positions[path]]
         if (first.url, first.content) == (entry.url, entry.content):
             _merge("inputs", first, entry, findings)
         else:
             findings.refuse(
                 f"inputs[{index}].path",
-                f"{quoted(entry.path)} is also the path of inputs[{first.index}], which has "
-                "another source. Give each its own path.",
+                f"{quoted(path)} is also the path of inputs[{first.index}], which has another "
+                "source. Give each its own path.",
             )
-    return list(by_path.values())
 
 
-def plan_outputs(
-    outputs: Iterable[Output], shared: SharedVolume, findings: Findings
-) -> list[PlannedOutput]:
-    distinct: dict[tuple[str, str, str], PlannedOutput] = {}
+def plan_outputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
+    positions: dict[tuple[str, str, str], int] = {}
     spare_patterns = limits.TASK_ENTRIES
-    for index, given in enumerate(outputs):
+    for index, given in enumerate(task.outputs):
         entry = _output(index, given, shared, findings)
         if entry.path_prefix:
             spare_patterns -= _check_pattern(entry, given.path, findings)
@@ -48,20 +48,12 @@ def plan_outputs(
             )
             break
         key = (entry.path, entry.path_prefix, _canonical(entry.url))
-        if entry.path and (first := distinct.setdefault(key, entry)) is not entry:
-            _merge("outputs", first, entry, findings)
-    _check_destinations(distinct.values(), findings)
-    return list(distinct.values())
-
-
-def is_certainly_file(entry: PlannedInput) -> bool:
-    """Inline content and HTTP give files. With any other source, only staging tells."""
-    return entry.HasField("content") or urls.scheme(entry.url) in _HTTP
-
-
-def is_declared_directory(entry: PlannedInput) -> bool:
-    declared = entry.type == DIRECTORY or urls.names_directory(entry.url)
-    return declared and not is_certainly_file(entry)
+        if key in positions:
+            _merge("outputs", plan.outputs[positions[key]], entry, findings)
+        elif entry.path:
+            positions[key] = len(positions)
+            plan.outputs.append(entry)
+    _check_destinations(plan.outputs, findings)
 
 
 def _input(index: int, given: Input, shared: SharedVolume, findings: Findings) -> PlannedInput:
@@ -77,7 +69,7 @@ def _input(index: int, given: Input, shared: SharedVolume, findings: Findings) -
             )
         return PlannedInput(index=index, path=path, content=content, type=given.type)
     check_url(f"{field}.url", url, shared, findings, is_input=True)
-    if given.type == DIRECTORY and urls.scheme(url) in _HTTP:
+    if given.type == DIRECTORY and urls.scheme(url) in HTTP_SCHEMES:
         findings.refuse(
             f"{field}.type", "HTTP cannot list a directory. Give each file as its own input."
         )
@@ -146,16 +138,16 @@ def _canonical(url: str) -> str:
     return urls.file_path(url) if urls.scheme(url) == "file" else url
 
 
-def _check_destinations(outputs: Iterable[PlannedOutput], findings: Findings) -> None:
+def _check_destinations(outputs: Sequence[PlannedOutput], findings: Findings) -> None:
     """Directories and patterns may share a URL: whether their files collide is known only later."""
-    taken: dict[str, PlannedOutput] = {}
-    for entry in outputs:
+    positions: dict[str, int] = {}
+    for position, entry in enumerate(outputs):
         destination = entry.url
         if entry.path_prefix or entry.type == DIRECTORY or not destination:
             continue
         if urls.names_directory(destination):
             destination = urls.child(destination, entry.path.rpartition("/")[2])
-        first = taken.setdefault(_canonical(destination), entry)
+        first = outputs[positions.setdefault(_canonical(destination), position)]
         if first.path != entry.path:
             findings.refuse(
                 f"outputs[{entry.index}].url",

@@ -1,19 +1,19 @@
 """Every container path of a task in one trie, with the mount that each of them asks for."""
 
 import posixpath
-from collections.abc import Iterable
 
-from tesferry import patterns
+from tesferry import patterns, urls
 from tesferry.errors import quoted
-from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
 from tesferry.v1.task_pb2 import DIRECTORY, Executor, Task
-from tesferry_planner.entries import is_certainly_file, is_declared_directory
+from tesferry_planner.entries import HTTP_SCHEMES
 from tesferry_planner.findings import Findings
 from tesferry_planner.locations import container_path
 from tesferry_planner.trie import PathTrie, Place
 
 # Runtimes read these as "not redirected to a file", so they are not the workspace's concern.
-_DEVICES = frozenset({"/dev/null", "/dev/stdin", "/dev/stdout", "/dev/stderr"})
+_SINKS = ("/dev/null", "/dev/stdout", "/dev/stderr")
+_DEVICES = {"stdin": ("/dev/null", "/dev/stdin"), "stdout": _SINKS, "stderr": _SINKS}
 
 
 class Layout:
@@ -22,13 +22,7 @@ class Layout:
     Its order is volumes, outputs, inputs, then stdout and stderr.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        inputs: Iterable[PlannedInput],
-        outputs: Iterable[PlannedOutput],
-        findings: Findings,
-    ) -> None:
+    def __init__(self, task: Task, plan: StoragePlan, findings: Findings) -> None:
         self._findings = findings
         self.trie = PathTrie()
         self.needs: dict[str, Place] = {}
@@ -40,9 +34,9 @@ class Layout:
         for index, volume in enumerate(task.volumes):
             if path := container_path(f"volumes[{index}]", volume, findings):
                 self._need(f"volumes[{index}]", self._directory(path, f"volumes[{index}]"))
-        for output in outputs:
+        for output in plan.outputs:
             self._add_output(output)
-        for entry in inputs:
+        for entry in plan.inputs:
             self._add_input(entry)
         for index, executor in enumerate(task.executors):
             self._add_executor(f"executors[{index}]", executor)
@@ -99,9 +93,12 @@ class Layout:
     def _add_input(self, entry: PlannedInput) -> None:
         field = f"inputs[{entry.index}].path"
         place = self.trie.add(entry.path, field)
-        place.input = entry
-        if is_certainly_file(entry):
+        place.input_by = field
+        # Inline content and HTTP give files. With any other source, only staging tells for sure.
+        if entry.HasField("content") or urls.scheme(entry.url) in HTTP_SCHEMES:
             place.file_by = field
+        else:
+            place.is_directory_input = entry.type == DIRECTORY or urls.names_directory(entry.url)
         self._need(field, place)
 
     def _add_executor(self, where: str, executor: Executor) -> None:
@@ -113,7 +110,7 @@ class Layout:
                 self._directory(path, field).is_workdir = True
             elif text.endswith("/"):
                 self._findings.refuse(field, f"{quoted(text)} ends in a slash. Name a file.")
-            elif path not in _DEVICES:
+            elif path not in _DEVICES[name]:
                 self._add_stream(field, path, is_read=name == "stdin")
 
     def _add_stream(self, field: str, path: str, *, is_read: bool) -> None:
@@ -129,8 +126,8 @@ class Layout:
     def _check_top_level(self) -> None:
         """An output under / can be mounted only if the rest of the task shows it is a directory."""
         for field, place in self._top_level_files.items():
-            declared = place.input is not None and is_declared_directory(place.input)
-            if not (declared or place.directory_by or place.has_children or place.path == "/"):
+            is_directory = place.is_directory_input or place.directory_by or place.has_children
+            if not is_directory and place.path != "/":
                 self._findings.refuse(
                     field,
                     f"{quoted(place.path)} is directly under /, which cannot be mounted. Move it "

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from tesferry.errors import quoted
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry_planner import image
-from tesferry_planner.entries import is_declared_directory
 from tesferry_planner.findings import Findings
 from tesferry_planner.layout import Layout
 from tesferry_planner.trie import Place
@@ -46,16 +45,18 @@ def plan_mounts(layout: Layout, plan: StoragePlan, findings: Findings) -> None:
                 f"the mount at {quoted(root.path)} hides whatever the image has there. If the "
                 "image needs it, use another directory, such as one below /tes.",
             )
-        if not root.file_by and not root.input:
+        if not root.file_by and not root.input_by:
             directory_roots.add(root)
-        elif not root.input:
+        elif not root.input_by:
             plan.empty_files.append(root.path)
     plan.directories.extend(_directories(layout, directory_roots, findings))
 
     for field, place in layout.stdins.items():
         if place not in outermost:
             findings.warn(
-                field, f"no mount covers {quoted(place.path)}, so the image must have it."
+                field,
+                f"no mount covers {quoted(place.path)}, so neither an input nor an earlier "
+                "executor can provide it. Make it an input, or put it in a volume.",
             )
 
 
@@ -73,7 +74,7 @@ def _outermost(places: list[Place], needed: set[Place]) -> dict[Place, Place]:
 def _may_hide_files(root: Place) -> bool:
     if image.is_inside_system(root.path):
         # One file among the system's hides none beside it.
-        return is_declared_directory(root.input) if root.input else not root.file_by
+        return root.is_directory_input if root.input_by else not root.file_by
     return root.path in image.COMMONLY_FILLED
 
 
@@ -83,13 +84,13 @@ def _directories(layout: Layout, roots: set[Place], findings: Findings) -> Itera
         if not wanted and place in layout.output_parents:
             # Below a workdir, tools make their own directories, and some fail if one exists.
             wanted = not any(above.is_workdir for above in place.ancestors())
-        if not wanted or place.input or place.path == "/":
+        if not wanted or place.input_by or place.path == "/":
             continue
-        inputs = (above.input for above in place.ancestors() if above.input)
-        if unsure := next((entry for entry in inputs if not is_declared_directory(entry)), None):
+        inputs = (above for above in place.ancestors() if above.input_by)
+        if unsure := next((each for each in inputs if not each.is_directory_input), None):
             findings.warn(
                 place.declared_by,
-                f"{quoted(place.path)} is not created beforehand, because inputs[{unsure.index}] "
+                f"{quoted(place.path)} is not created beforehand, because {unsure.input_by} "
                 "above it may be a file. If it is a directory, set its type to DIRECTORY.",
             )
         else:

@@ -54,21 +54,19 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
 
     validation.check_fields(task, findings)
     policy = validation.chosen_policy(task.resources, findings) or config.missing_outputs
-    inputs = plan_inputs(task.inputs, config.shared_volume, findings)
-    outputs = plan_outputs(task.outputs, config.shared_volume, findings)
-    layout = Layout(task, inputs, outputs, findings)
-    check_mounts(layout, rules.forbidden, findings)
-    findings.check()
-
     plan = StoragePlan(
         version=PLAN_VERSION,
         task_id=task.id,
         s3_read_mounts=rules.routes.reads,
         s3_write_mounts=rules.routes.writes,
-        inputs=inputs,
-        outputs=outputs,
         missing_outputs=policy or MissingOutputs.MISSING_OUTPUTS_FAIL,
     )
+    plan_inputs(task, config.shared_volume, plan, findings)
+    plan_outputs(task, config.shared_volume, plan, findings)
+    layout = Layout(task, plan, findings)
+    check_mounts(layout, rules.forbidden, findings)
+    findings.check()
+
     plan.binds.extend(plan_binds(plan, layout.trie, rules.routes, findings, can_bind=can_bind))
     plan_mounts(layout, plan, findings)
     plan.warnings.extend(rules.warnings + findings.warnings)

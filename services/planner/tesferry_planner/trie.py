@@ -7,8 +7,6 @@ grow with the depth of the paths.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tesferry.v1.plan_pb2 import PlannedInput
-
 
 @dataclass(slots=True, eq=False)
 class Place:
@@ -18,7 +16,8 @@ class Place:
     declared_by: str
     file_by: str = ""
     directory_by: str = ""
-    input: PlannedInput | None = None
+    input_by: str = ""
+    is_directory_input: bool = False
     is_published: bool = False
     is_stream: bool = False
     is_workdir: bool = False
