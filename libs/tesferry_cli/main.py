@@ -5,7 +5,6 @@ import os
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
 
 import click
 
@@ -46,7 +45,7 @@ def tesferry(debug: bool) -> None:
     configure_logging(sys.stderr, logging.DEBUG if debug else logging.INFO)
 
 
-def main() -> NoReturn:
+def main() -> None:
     try:
         tesferry()
     except SystemExit as ending:

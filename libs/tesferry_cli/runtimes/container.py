@@ -77,10 +77,13 @@ class ContainerRuntime(host.HostRuntime):
         workdir = host.workdir_of(step)
         if is_mounted(step.plan, workdir):
             host.make_workdir(step, workspace)
-        elif workdir != "/":
-            # Copying nothing fails just when the directory is missing.
-            if self._call("cp", "-", f"{container}:{workdir}", feed=_archive()).returncode:
-                self._call("cp", "-", f"{container}:/", feed=_archive(workdir))
+        elif workdir != "/" and not self._copy(container, workdir):
+            self._copy(container, "/", workdir)
+
+    def _copy(self, container: str, place: str, *directories: str) -> bool:
+        """Add empty directories at `place` in the container. False if there is no such place."""
+        archive = _archive(*directories)
+        return not self._call("cp", "-", f"{container}:{place}", feed=archive).returncode
 
     def _exit_code(self, container: str, step: Step, streams: Streams) -> int:
         """From the container's state: the engine's own exit code could be either's."""

@@ -4,6 +4,8 @@ The kernel follows links in the source of a mount, on the host. No process of an
 is left when these checks run, so what they find still holds when the runtime mounts it.
 """
 
+from contextlib import ExitStack
+from functools import cache
 from typing import NamedTuple
 
 from tesferry import StorageError, paths
@@ -26,8 +28,7 @@ def host_mounts(plan: StoragePlan, workspace: Root) -> list[HostMount]:
         _require_no_link(workspace, mount.sub_path)
         mounts.append(HostMount(paths.join(workspace.path, mount.sub_path), mount.path, False))
     for bind in plan.binds:
-        if is_mounted(plan, bind.path):  # Its mount point is then in an executor's hands.
-            _require_no_link(workspace, bind.path.lstrip("/"))
+        _require_no_link(workspace, bind.path.lstrip("/"))  # Its mount point may be made there.
         root, name = _on_read_mount(plan, bind)
         with Root(root) as read_mount, read_mount.locate(name) as place:
             mounts.append(HostMount(paths.join(root, place.path), bind.path, True))
@@ -39,17 +40,16 @@ def is_mounted(plan: StoragePlan, path: str) -> bool:
     return any(paths.contains(mount.path, path) for mount in plan.mounts)
 
 
-def open_bound(plan: StoragePlan, path: str) -> int | None:
-    """A descriptor of the file at a container path, if that is in a bound input."""
-    for bind in plan.binds:
-        if (rest := paths.below(path, bind.path)) is not None:
+def open_as_executor(plan: StoragePlan, workspace: Root, path: str) -> tuple[int, bool]:
+    """A descriptor to read a container path by, and whether that is in a bound input."""
+    with ExitStack() as stack:
+        view = stack.enter_context(Root(workspace.path, seen_as=["/"]))
+        read_mount = cache(lambda root: stack.enter_context(Root(root)))
+        for bind in plan.binds:
             root, name = _on_read_mount(plan, bind)
-            with Root(root) as read_mount:
-                if not rest:
-                    return read_mount.open(name)
-                with Root(name, inside=read_mount, seen_as=[bind.path]) as directory:
-                    return directory.open(rest)
-    return None
+            view.graft(bind.path, read_mount(root), name)
+        with view.locate(path) as place:
+            return view.open(path), place.root != workspace.path
 
 
 def _on_read_mount(plan: StoragePlan, bind: Bind) -> tuple[str, str]:

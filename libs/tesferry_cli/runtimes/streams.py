@@ -12,7 +12,7 @@ from tesferry import StorageError, paths
 from tesferry.errors import quoted
 from tesferry.rooted import Root, from_os_error
 from tesferry_cli.runtimes.interface import TAIL_BYTES, Step
-from tesferry_cli.runtimes.mounts import open_bound
+from tesferry_cli.runtimes.mounts import open_as_executor
 
 _NULL = "/dev/null"
 _DRAIN_SECONDS = 2
@@ -116,11 +116,8 @@ class Streams:
     def _open_source(self, path: str) -> int:
         if path in (_NULL, "/dev/stdin"):
             return subprocess.DEVNULL
-        bound = open_bound(self._step.plan, path)
-        if bound is None:
-            with self._workspace.locate(path) as place:
-                bound = open_bound(self._step.plan, f"/{place.path}")
-        fd = self._workspace.open(path) if bound is None else _piped(bound)
+        file, is_bound = open_as_executor(self._step.plan, self._workspace, path)
+        fd = _piped(file) if is_bound else file
         self._opened.callback(os.close, fd)
         return fd
 

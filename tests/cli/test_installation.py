@@ -1,0 +1,79 @@
+"""The product as a new user gets it: the demo, a wheel, and an install from git."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import shell, storage
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_the_demo_waits_for_the_right_bytes(tmp_path):
+    done = call(sys.executable, REPOSITORY / "examples/demo/demo.py", cwd=tmp_path)
+    assert "waiting for the bucket" in done.stderr
+    before, after = done.stdout.split("The driver exports")
+    assert "GC 00.0%" in before
+    assert "COMPLETE" in after
+    assert "GC 62.5%" in after
+
+
+@pytest.fixture(scope="module")
+def pip_environment():
+    """pip's own settings live in the home directory, which each test has replaced."""
+    return dict(os.environ)
+
+
+@pytest.mark.real
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_clean_install_runs_every_route(tesferry, late_mount, tmp_path, pip_environment, source):
+    pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+    package = f"git+file://{REPOSITORY}"
+    if source == "wheel":
+        call(*pip, "wheel", "--no-deps", "-w", tmp_path, REPOSITORY, env=pip_environment)
+        (package,) = tmp_path.glob("*.whl")
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    call(*pip, "--python", python, "install", "--no-compile", package, env=pip_environment)
+
+    bucket, results = late_mount
+    (tmp_path / "reference").mkdir()
+    (tmp_path / "reference/genome").write_text("mounted ")
+    bucket.put("results/out", "x" * len("mounted api inline"))
+    routes = {
+        "MountedRead": {"Volume": "reference", "Prefix": "genomes/"},
+        "MountedWrite": {"Volume": "results", "Prefix": "results/", "Timeout": "60s"},
+    }
+    tesferry.config |= {
+        "GenericS3": [bucket.entry(**routes)],
+        "Kubernetes": storage(reference=tmp_path / "reference", results=results),
+    }
+    task = {
+        "inputs": [
+            {"path": "/in/1", "url": bucket.url("genomes/genome")},
+            {"path": "/in/2", "url": bucket.put("reads", "api ")},
+            {"path": "/in/3", "content": "inline"},
+        ],
+        "executors": [shell("cat in/* | tee out/mounted > out/api")],
+        "outputs": [
+            {"path": "/out/mounted", "url": bucket.url("results/out")},
+            {"path": "/out/api", "url": bucket.url("direct")},
+        ],
+    }
+    arguments = tesferry.arguments("run", ["--runtime", "process"], task)
+    done = call(tmp_path / "venv/bin/tesferry", *arguments, cwd=tmp_path)
+
+    assert json.loads(done.stdout)["state"] == "COMPLETE"
+    assert bucket.get("results/out") == bucket.get("direct") == b"mounted api inline"
+    assert (results / "out").read_text() == "mounted api inline"

@@ -1,0 +1,209 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+from contextlib import suppress
+from importlib.metadata import version
+
+import pytest
+from google.protobuf.json_format import ParseDict
+
+from tesferry import limits
+from tesferry.v1.task_pb2 import Task
+from tests.support.commands import shell, storage
+from tests.support.processes import BIN, background, installed
+
+SURE_AND_MAYBE = [
+    {"path": "/job/sure", "url": "/shared/sure"},
+    {"path": "/job/maybe", "url": "/shared/maybe"},
+]
+
+
+@pytest.fixture
+def never_exported(tesferry, moto, tmp_path):
+    """A task with one output for the API, and one for a mount that has no driver behind it."""
+    bucket = moto.new_bucket()
+    (tmp_path / "mount").mkdir()
+    route = {"Volume": "results", "Prefix": "results/", "Timeout": "60s"}
+    tesferry.config |= {
+        "GenericS3": [bucket.entry(MountedWrite=route)],
+        "Kubernetes": storage(results=tmp_path / "mount"),
+    }
+    return route, {
+        "executors": [shell("echo 1 > quick; echo 2 > slow", workdir="/o")],
+        "outputs": [
+            {"path": "/o/quick", "url": bucket.url("quick")},
+            {"path": "/o/slow", "url": bucket.url("results/slow")},
+        ],
+    }
+
+
+def test_stdout_is_one_tes_document_and_stderr_is_json(tesferry, moto):
+    bucket = moto.new_bucket()
+    tesferry.config["GenericS3"] = [bucket.entry()]
+    ending = tesferry.run(
+        "process",
+        shell("mkdir o/plots; cat in/a in/b > o/plots/p"),
+        id="mine",
+        state="CANCELED",
+        inputs=[
+            {"path": "/in//a", "url": bucket.put("a", "one ")},
+            {"path": "/in/b", "content": "CANARY", "url": "https://127.0.0.1:1/b?sig=CANARY"},
+        ],
+        outputs=[{"path": "/o/plots", "url": bucket.url("plots"), "type": "FILE"}],
+    )
+    assert ending.printed == [""]
+    ParseDict(ending.task, Task())
+    assert ending.task["id"] == "mine"
+    assert [entry["type"] for entry in ending.task["inputs"]] == ["FILE", "FILE"]
+    assert ending.task["outputs"][0]["type"] == "DIRECTORY"
+    assert ending.log["outputs"] == [
+        {"url": bucket.url("plots/p"), "path": "/o/plots/p", "size_bytes": "10"}
+    ]
+    assert bucket.get("plots/p") == b"one CANARY"
+    assert "CANARY" not in ending.stdout + ending.stderr
+    assert {json.loads(line)["task_id"] for line in ending.stderr.splitlines()} == {"mine"}
+    assert list(tesferry.workspaces.iterdir()) == []
+
+
+def test_a_yaml_task_on_stdin_needs_no_config_and_leaves_nothing(tmp_path, monkeypatch):
+    temporary = tmp_path / ("long" * 30)
+    temporary.mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    task = "executors:\n- {image: any, command: [printenv, TES_WORK_DIR]}\n"
+    done = installed("tesferry", "run", "-", "--runtime", "process", input=task)
+    assert json.loads(done.stdout)["logs"][0]["logs"][0]["stdout"].startswith(str(temporary))
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_missing_input_runs_no_executor(tesferry):
+    inputs = [{"path": f"/in/{number}", "url": f"/shared/{number}"} for number in range(300)]
+    ending = tesferry.run("process", shell("true"), inputs=inputs)
+    assert (ending.code, ending.state, ending.exit_codes) == (1, "SYSTEM_ERROR", [])
+    assert "/shared/" in ending.system_logs
+    assert ending.system_logs.endswith("and 250 more.")
+    assert list(tesferry.workspaces.iterdir()) == []
+
+
+def test_an_ignored_error_can_end_complete(tesferry):
+    ending = tesferry.run("process", shell("kill -KILL $$", ignore_error=True), shell("true"))
+    assert (ending.code, ending.state, ending.exit_codes) == (0, "COMPLETE", [137, 0])
+
+
+def test_a_missing_output_fails_the_task_and_keeps_its_workspace(tesferry):
+    ending = tesferry.run("process", shell("touch job/sure"), id="t", outputs=SURE_AND_MAYBE)
+    assert (ending.code, ending.state) == (1, "SYSTEM_ERROR")
+    assert [output["path"] for output in ending.log["outputs"]] == ["/job/sure"]
+    assert "/job/maybe" in ending.system_logs
+    assert f'"{tesferry.workspaces}/t" is kept' in ending.system_logs
+    assert (tesferry.workspaces / "t/job/sure").exists()
+
+    again = tesferry.run("process", shell("touch job/maybe"), id="t", outputs=SURE_AND_MAYBE)
+    assert [output["path"] for output in again.log["outputs"]] == ["/job/maybe"]
+
+
+def test_a_missing_output_can_be_a_warning(tesferry):
+    tesferry.config["MissingOutputs"] = "warn"
+    ending = tesferry.run("process", shell("touch job/sure"), outputs=SURE_AND_MAYBE)
+    assert ending.state == "COMPLETE"
+    assert "/job/maybe" in ending.system_logs
+
+
+@pytest.mark.parametrize("then", ["true", "mkfifo job/maybe"])
+def test_a_failed_executor_publishes_what_exists_and_keeps_its_state(tesferry, then):
+    script = f"echo bad > job/sure; {then}; exit 3"
+    ending = tesferry.run("process", shell(script), outputs=SURE_AND_MAYBE)
+    assert (ending.code, ending.state, ending.exit_codes) == (1, "EXECUTOR_ERROR", [3])
+    assert (tesferry.share / "sure").read_text() == "bad\n"
+    assert "/job/maybe" in ending.system_logs
+
+
+def test_an_output_that_is_never_exported_times_out(tesferry, never_exported):
+    route, task = never_exported
+    route["Timeout"] = "0.2s"
+    ending = tesferry("run", "--runtime", "process", **task)
+    assert (ending.code, ending.state) == (1, "SYSTEM_ERROR")
+    assert [output["path"] for output in ending.log["outputs"]] == ["/o/quick"]
+    assert "results/slow" in ending.system_logs
+
+
+def test_a_cancel_while_verifying_keeps_the_verified_files(tesferry, never_exported):
+    with tesferry.started("run", "--runtime", "process", **never_exported[1]) as (process, wait):
+        waiting = next(line for line in process.stderr if "waiting for the bucket" in line)
+        process.send_signal(signal.SIGTERM)
+        ending = wait()
+    assert "results/slow" in waiting
+    assert (ending.code, ending.state) == (1, "CANCELED")
+    assert [output["path"] for output in ending.log["outputs"]] == ["/o/quick"]
+    assert list(tesferry.workspaces.iterdir()) == []
+
+
+def test_a_terminal_gets_bars_and_what_is_awaited(tesferry, never_exported, monkeypatch):
+    route, task = never_exported
+    route["Timeout"] = "1s"
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    arguments = tesferry.arguments("run", ["--runtime", "process"], task)
+    with background(BIN / "tesferry", *arguments, stdout=subprocess.PIPE, stderr=terminal) as run:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), open(screen, "rb", buffering=0) as file:
+            while chunk := file.read(4096):
+                shown += chunk
+        assert json.load(run.stdout)["state"] == "SYSTEM_ERROR"
+    assert "━" in shown.decode()
+    assert f'waiting for "{task["outputs"][1]["url"]}"' in shown.decode()
+    assert b'"event"' not in shown
+
+
+def test_stage_and_publish_share_a_workspace_and_an_id(tesferry, tmp_path):
+    task = {
+        "executors": [shell("exit 1")],
+        "inputs": [{"path": "/in/a", "content": "one"}],
+        "outputs": [{"path": "/out/b", "url": "/shared/b"}],
+    }
+    staged = tesferry("stage", "--work-dir", tmp_path / "w", **task)
+    assert (staged.code, staged.log["logs"], staged.log["outputs"]) == (0, [], [])
+    (tmp_path / "w/in/a").rename(tmp_path / "w/out/b")
+
+    published = tesferry("publish", "--work-dir", tmp_path / "w", **task)
+    assert (published.code, published.state) == (0, "COMPLETE")
+    assert (tesferry.share / "b").read_text() == (tmp_path / "w/out/b").read_text() == "one"
+    other = tesferry("stage", "--work-dir", tmp_path / "other", **task)
+    assert staged.task["id"] == published.task["id"] != other.task["id"]
+
+
+def test_plan_draws_a_tree_or_prints_json(tesferry):
+    assert "/job" in tesferry("plan", outputs=SURE_AND_MAYBE).stdout
+    plan = json.loads(tesferry("plan", "--json", outputs=SURE_AND_MAYBE).stdout)
+    assert (plan["version"], plan["mounts"][0]["sub_path"]) == (4, "job")
+
+
+@pytest.mark.parametrize(
+    ("task", "config", "named"),
+    [
+        ({"outputs": [{"path": "/run.log", "url": "s3://b/k"}]}, {}, "outputs[0].path"),
+        ({"inputs": "none"}, {}, "inputs"),
+        ({"id": "../share"}, {}, "id"),
+        ({}, {"MisingOutputs": "warn"}, "MisingOutputs"),
+    ],
+)
+def test_an_invalid_task_or_config_exits_with_2(tesferry, task, config, named):
+    tesferry.workspaces.mkdir()
+    tesferry.config |= config
+    ending = tesferry("run", "--runtime", "process", **task)
+    assert (ending.code, ending.stdout) == (2, "")
+    assert ending.stderr.splitlines()[-1].startswith(f"error: {named}")
+    assert "Traceback" not in ending.stderr
+    assert tesferry.share.exists()
+
+
+def test_an_endless_task_is_refused():
+    done = installed("tesferry", "plan", "/dev/zero")
+    assert done.returncode == 2
+    assert f"over {limits.DOCUMENT_BYTES // limits.MIB} MiB" in done.stderr
+
+
+def test_version():
+    assert installed("tesferry", "--version").stdout == f"tesferry {version('tesferry')}\n"

@@ -1,0 +1,138 @@
+"""The runtimes that keep paths literal: sandbox and container."""
+
+import os
+import socket
+
+import pytest
+
+from tesferry import StorageError
+from tesferry.v1.plan_pb2 import Mount, StoragePlan
+from tesferry.v1.task_pb2 import Executor
+from tesferry_cli.runtimes.choice import choose_runtime
+from tesferry_cli.runtimes.interface import Step
+from tests.support.commands import IMAGE, shell, storage
+
+pytestmark = pytest.mark.real
+
+
+def test_single_files_are_mounted_at_their_literal_paths(tesferry, isolating):
+    places = ["/root.ini", "/etc/tool.conf", "/usr/local/bin/helper", '/a,b:c "d"/e,ro=true\'s']
+    ending = tesferry.run(
+        isolating,
+        {"image": IMAGE, "command": ["cat", *places]},
+        shell("echo $TES_WORK_DIR"),
+        inputs=[{"path": place, "content": f"{place}\n"} for place in places],
+    )
+    assert ending.printed == ["".join(f"{place}\n" for place in places), "/\n"]
+    assert not any(map(os.path.lexists, places))
+
+
+def test_only_declared_paths_are_shared_between_executors(tesferry, isolating):
+    ending = tesferry.run(isolating, shell("touch /tmp/left"), shell("ls -A /tmp"))
+    assert ending.printed == ["", ""]
+
+
+def test_a_bound_input_is_read_only_and_alone(tesferry, isolating, tmp_path):
+    reference = tmp_path / "reference"
+    (reference / "panel").mkdir(parents=True)
+    for name in ("genome.fa", "panel/names", "undeclared"):
+        (reference / name).write_text(f"{name}\n")
+        (reference / name).chmod(0o666)
+    (reference / "panel").chmod(0o777)
+    route = {"Volume": "reference", "Stage": "bind"}
+    tesferry.config |= {
+        "GenericS3": [{"Endpoint": "http://127.0.0.1:1", "Bucket": "lab", "MountedRead": route}],
+        "Kubernetes": storage(reference=reference),
+    }
+    writes = "for f in /ref/genome.fa /v/panel/new; do (echo x > $f) || echo refused; done"
+    ending = tesferry(
+        "run",
+        *("--runtime", isolating, "--work-dir", tmp_path / "kept"),
+        executors=[
+            shell(f"cat /ref/genome.fa /v/panel/names; ls /ref; test ! -e {reference}"),
+            shell(f"{writes}; ln -s /ref/genome.fa /v/link"),
+            shell("cat; (echo x > /proc/self/fd/0) || true", stdin="/v/link"),
+        ],
+        inputs=[
+            {"path": "/ref/genome.fa", "url": "s3://lab/genome.fa"},
+            {"path": "/v/panel", "url": "s3://lab/panel/"},
+        ],
+        volumes=["/v"],
+    )
+    assert ending.printed == [
+        "genome.fa\npanel/names\ngenome.fa\n",
+        "refused\nrefused\n",
+        "genome.fa\n",
+    ]
+    assert (reference / "genome.fa").read_text() == "genome.fa\n"
+    assert not (tmp_path / "kept/v/panel/names").exists()
+
+
+@pytest.mark.parametrize("link", ["data", "data/out"])
+def test_a_mount_that_became_a_link_is_not_followed(tesferry, isolating, tmp_path, link):
+    (tmp_path / "outside/out").mkdir(parents=True)
+    planted = tmp_path / "workspace" / link
+    planted.parent.mkdir(parents=True)
+    planted.symlink_to(tmp_path / "outside")
+    plan = StoragePlan(mounts=[Mount(path="/data/out", sub_path="data/out")])
+    step = Step(0, Executor(**shell("touch /data/out/x")), plan, str(tmp_path / "workspace"))
+    with pytest.raises(StorageError, match="has become a link"):
+        choose_runtime(isolating).run(step)
+
+
+def test_the_sandbox_shows_tools_and_nothing_else_of_the_host(tesferry, tmp_path):
+    hidden = [tmp_path, __file__, "/etc/shadow", "/run", "/var", "/home", "/root"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        dial = f"exec 3<>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
+        ending = tesferry.run(
+            "sandbox",
+            shell("; ".join(f"test ! -e {path}" for path in hidden)),
+            shell("test ! -w /usr/bin; test ! -w /etc/passwd; grep CapEff /proc/self/status"),
+            shell("echo /proc/[0-9]*"),
+            shell(f"bash -c '{dial}' || echo unreachable"),
+        )
+    assert ending.printed == ["", f"CapEff:\t{0:016}\n", "/proc/1 /proc/2\n", "unreachable\n"]
+
+
+def test_the_sandbox_refuses_more_mounts_than_it_can_make(tesferry):
+    inputs = [{"path": f"/in/{number}", "content": "x"} for number in range(3000)]
+    ending = tesferry.run("sandbox", shell("true"), inputs=inputs)
+    assert ending.state == "SYSTEM_ERROR"
+    assert "in `volumes`" in ending.system_logs
+
+
+def test_a_container_keeps_its_user_and_its_files_beside_an_input(tesferry, podman):
+    umask = os.umask(0o077)
+    try:
+        ending = tesferry(
+            "run",
+            executors=[
+                shell("id -u; cat from-image.txt input.txt; stat -c %a .", workdir="/data"),
+                shell("umask 077; echo x >> /job/g.fa; cp /job/g.fa /job/g.idx"),
+            ],
+            inputs=[
+                {"path": "/data/input.txt", "content": "input\n"},
+                {"path": "/job/g.fa", "content": "genome\n"},
+            ],
+            outputs=[{"path": "/job/g.idx", "url": "/shared/g.idx"}],
+        )
+    finally:
+        os.umask(umask)
+    assert ending.log["metadata"] == {"runtime": "container"}
+    assert ending.printed == ["4321\nimage\ninput\n755\n", ""]
+    assert (tesferry.share / "g.idx").read_text() == "genome\nx\n"
+
+
+@pytest.mark.parametrize("image", ["localhost/absent", "--help", "oci-archive:/some/file"])
+def test_an_image_that_cannot_be_had_is_a_system_error(tesferry, podman, image):
+    ending = tesferry.run("container", shell("true", image=image))
+    assert (ending.code, ending.state, ending.exit_codes) == (1, "SYSTEM_ERROR", [])
+    assert "executors[0].image: " in ending.system_logs
+    assert f'"{image}"' in ending.system_logs
+
+
+def test_a_container_that_cannot_start_is_a_system_error(tesferry, podman):
+    inputs = [{"path": "/data/from-image.txt/below", "content": "x"}]
+    ending = tesferry.run("container", shell("true"), inputs=inputs)
+    assert (ending.state, ending.exit_codes) == ("SYSTEM_ERROR", [])
+    assert "not a directory" in ending.system_logs
