@@ -3,9 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 PROTOS := $(wildcard protos/tesferry/v1/*.proto)
-GENERATED ?= libs
 
 export AWS_EC2_METADATA_DISABLED := true
+export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
 
 .PHONY: install demo test test-real test-k8s soak bench lint format protos
 
@@ -32,6 +32,7 @@ soak: $(INSTALLED)
 	$(BIN)/python -m tests.faults.soak
 
 bench: $(INSTALLED)
+	.ci/install-tools
 	$(BIN)/python -m bench
 
 lint: $(INSTALLED)
@@ -45,8 +46,8 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix
 
 protos: $(INSTALLED)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
-		--python_out=$(GENERATED) --mypy_out=quiet:$(GENERATED) $(PROTOS)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc --proto_path=protos \
-		--grpc_python_out=$(GENERATED) --mypy_grpc_out=quiet:$(GENERATED) \
+	$(BIN)/python -m grpc_tools.protoc --proto_path=protos \
+		--python_out=libs --mypy_out=quiet:libs $(PROTOS)
+	$(BIN)/python -m grpc_tools.protoc --proto_path=protos \
+		--grpc_python_out=libs --mypy_grpc_out=quiet:libs \
 		$(shell grep -l '^service ' $(PROTOS))

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.ferry import running_ferry
+from tests.support.proxy import fault_proxy
 
 
 @pytest.fixture
@@ -10,3 +11,34 @@ def start(tmp_path):
     """Starts the services on a config, and stops them when the test ends."""
     with ExitStack() as running:
         yield lambda config: running.enter_context(running_ferry(config, tmp_path / "workspace"))
+
+
+@pytest.fixture
+def proxy(s3):
+    with fault_proxy(s3.endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def lab(moto):
+    """A bucket, for tests in which the kind of S3 server does not matter."""
+    return moto.new_bucket()
+
+
+@pytest.fixture
+def mount(tmp_path):
+    (tmp_path / "mount").mkdir()
+    return tmp_path / "mount"
+
+
+@pytest.fixture
+def secret(tmp_path):
+    """A file outside every root."""
+    (tmp_path / "secret").write_bytes(b"secret")
+    return tmp_path / "secret"
+
+
+@pytest.fixture
+def shared(start, mount):
+    """The services, with `mount` as the shared volume at /shared."""
+    return start({"SharedVolume": {"HostBasePath": "/shared", "ContainerBasePath": str(mount)}})

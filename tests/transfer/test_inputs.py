@@ -1,0 +1,168 @@
+import os
+import stat
+
+import pytest
+
+from tesferry.v1.task_pb2 import FileType
+from tests.support.ferry import reasons, write_tree
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.fixture
+def strict_umask():
+    previous = os.umask(0o077)
+    yield
+    os.umask(previous)
+
+
+def test_content_wins_over_a_url_and_empty_content_is_an_empty_file(shared, mount):
+    write_tree(mount, {"f": b"from the url"})
+
+    shared.stage(
+        {"content": "Ørn\r\n", "url": "/shared/f", "path": "/in/wins"},
+        {"content": "", "url": "/shared/f", "path": "/in/loses"},
+        {"content": "", "path": "/empty"},
+    ).check()
+
+    assert shared.files() == {
+        "in/wins": "Ørn\r\n".encode(),
+        "in/loses": b"from the url",
+        "empty": b"",
+    }
+
+
+def test_parents_are_made_inside_a_volume(shared):
+    shared.stage({"content": "k=1", "path": "/scratch/cfg/x/app.ini"}, volumes=["/scratch"]).check()
+
+    assert shared.files() == {"scratch/cfg/x/app.ini": b"k=1"}
+
+
+def test_one_url_at_two_paths_gives_two_independent_copies(shared, mount):
+    write_tree(mount, {"g": b"1"})
+    entry = {"url": "/shared/g", "path": "/in/a"}
+
+    shared.stage(entry, entry, entry | {"path": "/in/b"}).check()
+
+    assert shared.files() == {"in/a": b"1", "in/b": b"1"}
+    assert not (shared.workspace / "in/a").samefile(shared.workspace / "in/b")
+
+
+def test_an_input_may_lie_inside_a_directory_input(shared, mount):
+    write_tree(mount, {"d/a": b"a"})
+
+    shared.stage(
+        {"url": "/shared/d", "path": "/in", "type": "DIRECTORY"},
+        {"url": "/shared/d/a", "path": "/in/a"},
+        {"content": "b", "path": "/in/b"},
+    ).check()
+
+    assert shared.files() == {"in/a": b"a", "in/b": b"b"}
+
+
+def test_two_sources_for_one_file_are_a_conflict(shared, mount):
+    write_tree(mount, {"d/a": b"a"})
+
+    staging = shared.stage(
+        {"url": "/shared/d", "path": "/in", "type": "DIRECTORY"}, {"content": "b", "path": "/in/a"}
+    )
+
+    assert reasons(staging) == ["CONFLICT"]
+
+
+@pytest.mark.parametrize(("declared", "warnings"), [(None, 0), ("FILE", 1), ("DIRECTORY", 1)])
+def test_what_exists_decides_an_inputs_type(start, bucket, declared, warnings):
+    ferry = start({"GenericS3": [bucket.entry()]})
+    bucket.put("d/x", b"1")
+
+    staging = ferry.stage(
+        {"url": bucket.put("f", b"2"), "path": "/in/f", "type": declared},
+        {"url": bucket.url("d"), "path": "/in/d", "type": declared},
+    ).check()
+
+    assert ferry.files() == {"in/f": b"2", "in/d/x": b"1"}
+    assert staging.types == {"/in/f": FileType.FILE, "/in/d": FileType.DIRECTORY}
+    assert len(staging.warnings) == warnings
+
+
+def test_modes_suit_any_uid_under_any_umask(shared, mount, strict_umask):
+    write_tree(mount, {"bin/t.sh": b"#!/bin/sh", "bin/data": b""})
+    (mount / "bin/t.sh").chmod(0o700)
+
+    shared.stage(
+        {"url": "/shared/bin", "path": "/job/bin", "type": "DIRECTORY"},
+        {"content": "x", "path": "/job/note"},
+        outputs=[{"path": "/out/f", "url": "/shared/f"}],
+    ).check()
+    shared.publish({"path": "/job", "url": "/shared/copy", "type": "DIRECTORY"}).check()
+
+    staged = ["job", "job/bin", "out", "job/bin/t.sh", "job/bin/data", "job/note"]
+    assert [mode_of(shared.workspace / name) for name in staged] == [0o777] * 4 + [0o666] * 2
+    published = ["copy", "copy/bin", "copy/bin/t.sh", "copy/bin/data"]
+    assert [mode_of(mount / name) for name in published] == [0o755] * 3 + [0o644]
+
+
+def test_only_the_top_of_nested_outputs_is_created_below_a_workdir(shared):
+    shared.stage(
+        outputs=[
+            {"path": "/job/rc", "url": "/shared/rc"},
+            {"path": "/job/asm/c.fa", "url": "/shared/c.fa"},
+        ],
+        executors=[{"command": ["true"], "workdir": "/job"}],
+    ).check()
+
+    assert os.listdir(shared.workspace / "job") == []
+
+
+def test_a_link_left_in_the_workspace_is_replaced_and_not_written_through(shared, secret):
+    (shared.workspace / "in").mkdir()
+    (shared.workspace / "in/f").symlink_to(secret)
+    (shared.workspace / "up").symlink_to("..")
+
+    staging = shared.stage(
+        {"content": "new", "path": "/in/f"}, {"content": "x", "path": "/up/secret"}
+    )
+
+    assert reasons(staging) == ["UNSAFE_PATH"]
+    assert (shared.files(), secret.read_bytes()) == ({"in/f": b"new"}, b"secret")
+
+
+def test_a_file_url_is_the_literal_name_if_it_exists_and_else_the_decoded_one(shared, mount):
+    write_tree(mount, {"a%20b": b"literal", "a b": b"decoded", "c d/e%20f": b"inner", "#1?": b"#"})
+
+    shared.stage(
+        {"url": "file:///shared/a%20b", "path": "/in/1"},
+        {"url": "file://host/shared/c%20d", "path": "/in/2"},
+        {"url": "file:/shared/#1?", "path": "/in/3"},
+    ).check()
+
+    assert shared.files() == {"in/1": b"literal", "in/2/e%20f": b"inner", "in/3": b"#"}
+
+
+@pytest.mark.parametrize("url", ["/shared/../secret", "file:///shared2/x", "/shared/%2e%2e/secret"])
+def test_the_transfer_service_confines_file_urls_by_itself(shared, secret, url):
+    plan = shared.plan(inputs=[{"url": "/shared/x", "path": "/in/x"}])
+    plan.inputs[0].url = url
+
+    staging = shared.client.stage(plan, shared.workspace)
+
+    assert reasons(staging) in (["NOT_ALLOWED"], ["NOT_FOUND"])
+    assert shared.files() == {}
+
+
+def test_a_link_on_the_shared_volume_may_use_the_engines_own_paths(shared, mount):
+    write_tree(mount, {"real": b"1"})
+    (mount / "link").symlink_to("/shared/real")
+
+    shared.stage({"url": "/shared/link", "path": "/f"}).check()
+
+    assert shared.files() == {"f": b"1"}
+
+
+def test_file_urls_are_off_without_both_base_paths(shared, start):
+    plan = shared.plan(inputs=[{"url": "/shared/x", "path": "/in/x"}])
+    ferry = start({"SharedVolume": {"HostBasePath": "/shared"}})
+
+    assert reasons(ferry.client.stage(plan, ferry.workspace)) == ["NOT_CONFIGURED"]
