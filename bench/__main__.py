@@ -1,0 +1,67 @@
+"""Runs the chosen cases, and prints a Markdown table."""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from bench import api, mounts, scale
+from bench.chart import chart
+from bench.figures import HEADER, command
+from tests.support.s3 import KEY, REGION, SECRET, S3Server, minio_server
+
+CASES = {
+    case.__name__: case
+    for case in (
+        *(api.small, api.entries, api.latency, api.large, api.filer),
+        *(mounts.mounted, mounts.clone, mounts.bind),
+        *(scale.verifying, scale.startup, scale.planning, scale.memory),
+    )
+}
+
+
+@dataclass
+class Lab:
+    """What a case gets: an empty directory, and a MinIO of its own."""
+
+    scratch: Path
+    minio: S3Server
+    rounds: int
+    all_peers: bool
+
+
+@click.command()
+@click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
+@click.option("--rounds", default=5, show_default=True)
+@click.option("--all-peers/--s5cmd-only", default=True, help="Also time rclone and the aws cli.")
+@click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="Draw an SVG here.")
+def main(cases, rounds, all_peers, chart_path):
+    if all_peers and not api.AWS.exists():
+        command(sys.executable, "-m", "venv", api.AWS.parents[1])()
+        command(api.AWS.with_name("pip"), "install", "awscli")()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ |= {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": REGION,
+    }
+    print(HEADER, flush=True)
+    figures = []
+    for name in cases or CASES:
+        with tempfile.TemporaryDirectory() as top, minio_server(Path(top, "minio")) as minio:
+            os.environ["AWS_ENDPOINT_URL"] = minio.endpoint
+            Path(top, "scratch").mkdir()
+            for figure in CASES[name](Lab(Path(top, "scratch"), minio, rounds, all_peers)):
+                print(figure.row(), flush=True)
+                figures.append(figure)
+    if chart_path:
+        beside_peers = ("s5cmd", "cp -r", "cp -r, sync")
+        chart_path.write_text(chart([f for f in figures if f.seconds.keys() & beside_peers]))
+
+
+main()
