@@ -1,0 +1,1 @@
+"""The checks of `tesferry doctor`. They go through the code that a task goes through."""

@@ -1,0 +1,60 @@
+"""Whether a GenericS3 entry's credentials can list its bucket and ask about an object."""
+
+import secrets
+
+from tesferry.errors import quoted
+from tesferry.v1.config_pb2 import GenericS3
+from tesferry_cli.doctor.report import Section
+from tesferry_transfer.stores.s3.settings import Credentials
+from tesferry_verifier.buckets import Bucket, RequestError, Setback
+
+_PERMISSIONS = {"listing": "s3:ListBucket", "HeadObject": "s3:GetObject"}
+_BUSY = "The store is busy or at fault. Run this again, and then see the store's own log."
+_REMEDIES = {
+    Setback.ABSENT: "Create the bucket, or correct Bucket and Endpoint.",
+    Setback.UNREACHABLE: "Check Endpoint, its certificate, and the network on the way to it.",
+    Setback.THROTTLED: _BUSY,
+    Setback.SERVER_ERROR: _BUSY,
+}
+
+
+def check_credentials(section: Section, entry: GenericS3) -> bool:
+    """Whether there are any. Only a request can show that the store accepts them."""
+    with section.checking("credentials"):
+        Credentials(entry).current()
+        section.ok("credentials", "found in the config." if entry.key else "found by boto3.")
+        return True
+    return False
+
+
+def check_requests(section: Section, bucket: Bucket, prefix: str) -> bool:
+    """Make the verifier's requests below a prefix, and say whether all of them worked."""
+    url = quoted(f"s3://{bucket.name}/{prefix}")
+    try:
+        objects, _ = bucket.list(prefix, after="")
+    except RequestError as error:
+        _refused(section, "listing", url, error)
+        if error.setback is not Setback.DENIED:
+            return False
+        objects = None
+    else:
+        section.ok("listing", f"{url} can be listed.")
+    key = next((key for key in objects or () if not key.endswith("/")), None)
+    try:
+        bucket.head(key or f"{prefix}tesferry-absent-{secrets.token_hex(8)}", checksum=False)
+    except RequestError as error:
+        if error.setback is not Setback.ABSENT:
+            _refused(section, "HeadObject", url, error)
+            return False
+        section.ok("HeadObject", f"a missing key under {url} answers 404.")
+    else:
+        section.ok("HeadObject", f"an object under {url} answers.")
+    return objects is not None
+
+
+def _refused(section: Section, check: str, url: str, error: RequestError) -> None:
+    if error.setback is Setback.DENIED:
+        remedy = f"Check the access key and secret, and grant them {_PERMISSIONS[check]} there."
+    else:
+        remedy = _REMEDIES.get(error.setback, "Check Endpoint, Region and the AWS config files.")
+    section.fail(check, f"{url}: {error}.", remedy)

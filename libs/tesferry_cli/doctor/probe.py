@@ -1,0 +1,139 @@
+"""One real output through a write mount: published, verified, timed, and removed again."""
+
+import math
+import secrets
+import tempfile
+import time
+from contextlib import closing, suppress
+from copy import copy
+from datetime import timedelta
+from pathlib import Path
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tesferry import aws, limits, routes
+from tesferry.errors import quoted
+from tesferry.rooted import Root
+from tesferry.v1.config_pb2 import Config, GenericS3
+from tesferry.v1.plan_pb2 import S3WriteMount
+from tesferry.v1.task_pb2 import Executor, Output, Task
+from tesferry.v1.verifier_pb2 import VerifyResponse
+from tesferry_cli.doctor.report import Section
+from tesferry_cli.doctor.writing import remove_from_mount
+from tesferry_cli.services import Remotes, connect
+from tesferry_verifier.buckets import Bucket, RequestError, Setback
+from tesferry_verifier.clients import SILENCE_SECONDS
+
+LONGEST_DEFAULT_WAIT = 300
+_POLL = timedelta(milliseconds=250)
+_MARGIN = 10
+
+
+def check_export(
+    section: Section,
+    config: Config,
+    route: S3WriteMount,
+    root: Root,
+    bucket: Bucket,
+    wait: float | None,
+) -> None:
+    """Wait `wait` seconds at most; by default as long as a task would, within reason."""
+    timeout = route.timeout.ToTimedelta().total_seconds()
+    wait = wait or min(timeout, LONGEST_DEFAULT_WAIT)
+    name = f"tesferry-probe-{secrets.token_hex(8)}"
+    url = f"s3://{route.bucket}/{route.prefix}{name}"
+    try:
+        with section.checking("export"):
+            if (seconds := _export_time(section, config, url, wait)) is not None:
+                _judge_timeout(section, seconds, timeout)
+    finally:
+        if remove_from_mount(section, "probe removed", root, name):
+            entry = routes.s3_entry(config, route.bucket) or GenericS3()
+            _remove_from_bucket(section, entry, bucket, route.prefix + name, wait)
+
+
+def suggested_minutes(export_seconds: float) -> int:
+    return max(1, math.ceil(_MARGIN * export_seconds / 60))
+
+
+def _export_time(section: Section, config: Config, url: str, wait: float) -> float | None:
+    """The seconds from the file being whole on the mount to the verifier's verdict."""
+    task = Task(
+        id="doctor",
+        executors=[Executor(image="none", command=["true"])],
+        outputs=[Output(path="/probe/file", url=url)],
+    )
+    seen = ["nothing"]
+
+    def watch(response: VerifyResponse) -> None:
+        seen[:] = [file.seen for file in response.waiting.files] or seen
+
+    with (
+        tempfile.TemporaryDirectory(prefix="tesferry-") as workspace,
+        connect(_for_probe(config), Remotes(), "planner", "transfer", "verifier") as client,
+    ):
+        plan = client.plan(task)
+        for route in plan.s3_write_mounts:
+            route.timeout.FromTimedelta(timedelta(seconds=wait))
+        client.stage(plan, workspace).check()
+        Path(workspace, "probe/file").write_bytes(secrets.token_bytes(limits.MIB))
+        proof = client.publish(plan, workspace).check().proof
+        if client.verify(proof, watch=watch).complete:
+            return time.time() - proof.receipts[0].export.write_time.ToNanoseconds() / 1e9
+    section.fail(
+        "export",
+        f"{quoted(url)} was not verified in {wait:g} s. The bucket showed {seen[0]}.",
+        "Check that the volume is mounted there and exports to this Bucket and Prefix. If it is "
+        "only slow, measure it with a longer --wait.",
+    )
+    return None
+
+
+def _for_probe(config: Config) -> Config:
+    """The config with quick polling, and without the rules about where tasks keep their files."""
+    changed = copy(config)
+    changed.verifier.poll_interval.FromTimedelta(_POLL)
+    changed.transfer.ClearField("workspace_roots")
+    changed.kubernetes.ClearField("forbidden_path_prefixes")
+    return changed
+
+
+def _judge_timeout(section: Section, seconds: float, timeout: float) -> None:
+    section.ok("export", f"a probe of 1 MiB was verified in the bucket after {seconds:.1f} s.")
+    minutes = suggested_minutes(seconds)
+    advice = f"Timeout: {minutes}m, plus the time that your largest task's outputs take to upload."
+    if timeout < seconds:
+        section.fail("Timeout", f"{timeout:g} s is shorter than the export.", f"Set {advice}")
+    elif timeout < 60 * minutes:
+        section.warn("Timeout", f"{timeout:g} s leaves little margin.", f"Set {advice}")
+    else:
+        section.ok("Timeout", f"{timeout:g} s is enough. The least to use is {advice}")
+
+
+def _remove_from_bucket(
+    section: Section, entry: GenericS3, bucket: Bucket, key: str, wait: float
+) -> None:
+    """Credentials that may only read leave the deletion to the driver, so wait for that."""
+    if not _is_absent(bucket, key):
+        with (
+            suppress(BotoCoreError, ClientError),
+            closing(aws.s3_client(aws.session_for(entry), entry, timeout=SILENCE_SECONDS)) as s3,
+        ):
+            s3.delete_object(Bucket=bucket.name, Key=key)
+    deadline = time.monotonic() + wait
+    while not _is_absent(bucket, key):
+        if time.monotonic() > deadline:
+            url = quoted(f"s3://{bucket.name}/{key}")
+            text = f"it is gone from the mount, but {url} is not seen to be gone."
+            section.fail("probe removed", text, "Delete that object by hand.")
+            return
+        time.sleep(_POLL.total_seconds())
+    section.ok("probe removed", f"{quoted(key)} is on neither the mount nor the bucket.")
+
+
+def _is_absent(bucket: Bucket, key: str) -> bool:
+    try:
+        bucket.head(key, checksum=False)
+    except RequestError as error:
+        return error.setback is Setback.ABSENT
+    return False
