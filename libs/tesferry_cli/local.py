@@ -91,7 +91,8 @@ def print_report(record: Task) -> NoReturn:
         last_words = record.logs[-1].system_logs[-3:] if record.logs else []
         log.error("task ended", state=State.Name(record.state), system_logs=last_words)
     document = task_document(records.report(record))
-    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None), flush=True)
+    json.dump(document, sys.stdout, indent=2 if sys.stdout.isatty() else None)
+    print(flush=True)
     sys.exit(0 if complete else 1)
 
 

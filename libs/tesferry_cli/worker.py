@@ -147,8 +147,8 @@ class Worker:
             self._observer.verified(len(logged), response)
 
         verification = self._client.verify(proof, watch=watch)
-        del outputs[:]
-        outputs.extend(verification.outputs)
+        verification.outputs.clear()  # A second copy of the log, which may be very long.
+        outputs.sort(key=lambda output: output.path)
         self._settle(verification)
         self.has_unpublished_outputs = False
 

@@ -1,6 +1,7 @@
 import json
 import queue
 import signal
+import socket
 import stat
 import subprocess
 import urllib.request
@@ -18,6 +19,7 @@ from tesferry.v1.planner_pb2 import PlanRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tests.support.commands import shell
 from tests.support.processes import BIN, background, free_port, installed, wait_until
+from tests.support.s3 import S3Server
 from tests.support.services import task_of
 
 SERVICES = ("planner", "transfer", "verifier")
@@ -80,6 +82,27 @@ def test_sigterm_turns_health_off_and_then_drains(finishes):
             assert [response.plan.version for response in call] == [4]
         assert process.wait(20) == 0
         requests.put(None)
+
+
+def test_a_stuck_transfer_does_not_keep_the_process(tesferry, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(60)
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        tesferry.config |= {
+            "GenericS3": [S3Server(endpoint).entry()],
+            "Transfer": {"IdleTimeout": "1h"},
+        }
+        server = ("transfer", "--grace=0", "--config", tesferry.config_file())
+        client = ("stage", "--work-dir", tmp_path / "w", "--patience=0", "--transfer")
+        inputs = [{"path": "/in/f", "url": "s3://lab/f"}]
+        with (
+            served(*server, listen=f"unix:{tmp_path}/s") as (process, address),
+            tesferry.started(*client, address, inputs=inputs) as (_, wait),
+            silent.accept()[0],
+        ):
+            process.terminate()
+            assert process.wait(60) == 0
+            assert wait().state == "SYSTEM_ERROR"
 
 
 def test_run_uses_services_at_addresses_with_tls_and_a_token(tesferry, tmp_path):

@@ -132,6 +132,18 @@ def test_a_signal_stops_the_executor_and_cleans_up(tesferry, runtime, number):
     wait_until(lambda: not is_running(marker), timeout=10)
 
 
+def test_an_executor_that_ignores_sigterm_is_killed(tesferry, runtime):
+    marker = long_sleep()
+    executor = shell(f"trap '' TERM; touch ready; sleep {marker}", workdir="/v")
+    task = {"executors": [executor], "volumes": ["/v"]}
+    with tesferry.started("run", "--runtime", runtime, **task) as (process, wait):
+        wait_until(lambda: list(tesferry.workspaces.glob("*/v/ready")))
+        process.send_signal(signal.SIGTERM)
+        process.send_signal(signal.SIGINT)
+        assert wait().state == "CANCELED"
+    wait_until(lambda: not is_running(marker), timeout=10)
+
+
 def test_a_tool_can_create_a_directory_that_an_output_is_in(tesferry, runtime):
     ending = tesferry.run(
         runtime,

@@ -127,7 +127,8 @@ def _mount_record(mount: HostMount) -> str:
 def _archive(*directories: str) -> bytes:
     """A tar file of empty directories that any user can write to."""
     content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w") as archive:
+    # podman knows a tar file by its first header, so even one with no entry needs a header.
+    with tarfile.open(fileobj=content, mode="w", pax_headers={"comment": "tesferry"}) as archive:
         for directory in directories:
             entry = tarfile.TarInfo(directory.lstrip("/"))
             entry.type, entry.mode = tarfile.DIRTYPE, 0o777

@@ -16,7 +16,7 @@ from tesferry_cli.runtimes.interface import Step, Stopped
 from tesferry_cli.runtimes.streams import Streams, blaming
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-STOP_SECONDS = 5
+_STOP_SECONDS = 5
 _PROBE_SECONDS = 20
 
 
@@ -25,13 +25,13 @@ class HostRuntime(ABC):
 
     def run(self, step: Step) -> ExecutorLog:
         log = ExecutorLog(start_time=records.now())
-        stopped = False
+        stopped = None
         with Root(step.workspace, seen_as=["/"]) as workspace, Streams(step, workspace) as streams:
             try:
                 log.exit_code = self._execute(step, workspace, streams)
-            except KeyboardInterrupt:
-                stopped = True
-                log.exit_code = 128 + signal.SIGTERM
+            except Stopped as interruption:
+                stopped = interruption
+                log.MergeFrom(stopped.log)
             except OSError as error:
                 cause = from_os_error(error, error.filename or "")
                 raise step.refusal(f"could not be started: {cause}") from None
@@ -71,13 +71,13 @@ def supervise(command: Sequence[str], streams: Streams, **options: Any) -> int:
         try:
             while True:  # The kernel may hand a signal to another thread, so never wait for long.
                 with suppress(subprocess.TimeoutExpired):
-                    code = process.wait(1)
-                    return code if code >= 0 else 128 - code
+                    return _as_shells_give(process.wait(1))
         except KeyboardInterrupt:
             _signal_group(process.pid, signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(STOP_SECONDS)
-            raise
+                process.wait(_STOP_SECONDS)
+            process.kill()
+            raise Stopped(ExecutorLog(exit_code=_as_shells_give(process.wait()))) from None
         finally:
             _signal_group(process.pid, signal.SIGKILL)
 
@@ -97,6 +97,11 @@ def probe(command: Sequence[str]) -> str:
 
 def last_line(output: bytes) -> str:
     return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _as_shells_give(code: int) -> int:
+    """subprocess gives death by a signal as the signal's number, negated."""
+    return code if code >= 0 else 128 - code
 
 
 def _signal_group(group: int, number: int) -> None:
