@@ -144,18 +144,18 @@ class Poll:
         return self._latest_first[-1].deadline - now if self._latest_first else self._interval
 
     def _begin_round(self) -> None:
-        idle: defaultdict[Bucket, list[Awaited]] = defaultdict(list)
+        by_bucket: defaultdict[Bucket, list[Awaited]] = defaultdict(list)
         for file in self._awaited:
-            if not file.busy:
-                idle[file.bucket].append(file)
-        for bucket, files in idle.items():
+            by_bucket[file.bucket].append(file)
+        for bucket, files in by_bucket.items():
             shortcut = self._shortcuts[bucket]
-            if shortcut.is_listing:
+            idle = [file for file in files if not file.busy]
+            if shortcut.is_listing or not idle:
                 continue
             if shortcut.begin_round(len(files)):
-                self._listings.add((bucket, files))
+                self._listings.add((bucket, idle))
             else:
-                for file in files:
+                for file in idle:
                     self._ask(file)
 
     def _follow_survey(self, job: tuple[Bucket, list[Awaited]], survey: Survey) -> None:
