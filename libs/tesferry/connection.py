@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import grpc
 import structlog
 import tenacity
 
-from tesferry import status
+from tesferry import limits, status, urls
 from tesferry.errors import ServiceError, TesferryError
 from tesferry.v1.failure_pb2 import Reason
 
@@ -34,8 +35,9 @@ _OPTIONS = (
 class Credentials:
     """How a client trusts a service and proves itself. Certificates and keys are PEM.
 
-    With `ca` or `certificate`, TCP connections use TLS. Unix sockets never do. `server_name` is
-    the name to expect in the service's certificate, when the address is not it.
+    With `ca` or `certificate`, TCP connections use TLS, as does any that would take `token` off
+    this machine. Unix sockets never do. Without `ca`, gRPC's public authorities are trusted.
+    `server_name` is the name to expect in the service's certificate, when the address is not it.
     """
 
     ca: bytes = b""
@@ -45,6 +47,29 @@ class Credentials:
     server_name: str = ""
 
 
+class _Patience:
+    """When one repeated call gives up. An answer restarts the wait, but only so many times."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._heard = time.monotonic()
+        self._was_answered = False
+        self._broken_tries = 0
+
+    def hear(self) -> None:
+        self._heard, self._was_answered = time.monotonic(), True
+
+    def is_spent(self, state: tenacity.RetryCallState) -> bool:
+        """Call this once after each failed try."""
+        self._broken_tries += self._was_answered
+        self._was_answered = False
+        silence = time.monotonic() - self._heard
+        return silence >= self._seconds or self._broken_tries >= limits.BROKEN_TRIES
+
+
+_patience: ContextVar[_Patience | None] = ContextVar("patience", default=None)
+
+
 class Connection:
     """A channel to one service."""
 
@@ -52,10 +77,11 @@ class Connection:
         self._address = address
         self._patience = patience
         self._closed = threading.Event()
-        self._heard = time.monotonic()
         token = credentials.token
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        if address.startswith("unix:") or not (credentials.ca or credentials.certificate):
+        exposes_token = token and not urls.is_local(address)
+        needs_tls = credentials.ca or credentials.certificate or exposes_token
+        if address.startswith("unix:") or not needs_tls:
             self.channel = grpc.insecure_channel(address, _OPTIONS)
             return
         tls = grpc.ssl_channel_credentials(
@@ -71,16 +97,21 @@ class Connection:
         self.channel.close()
 
     def repeat(self, attempt: Callable[[], T]) -> T:
-        """Run `attempt` until it gets through, or the service has been silent for too long."""
-        began = time.monotonic()
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_is_outage),
-            wait=tenacity.wait_random_exponential(0.2, max=2),
-            stop=lambda _: time.monotonic() - max(began, self._heard) >= self._patience,
-            sleep=self._closed.wait,  # type: ignore[arg-type]
-            before_sleep=lambda _: log.info("repeating a call", address=self._address),
-            reraise=True,
-        )(attempt)
+        """Run `attempt` until it gets through, the service has been silent for too long, or it
+        has broken off too many answers."""
+        patience = _Patience(self._patience)
+        outer = _patience.set(patience)
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(_is_outage),
+                wait=tenacity.wait_random_exponential(0.2, max=2),
+                stop=patience.is_spent,
+                sleep=self._closed.wait,  # type: ignore[arg-type]
+                before_sleep=_log_repeat,
+                reraise=True,
+            )(attempt)
+        finally:
+            _patience.reset(outer)
 
     def unary(self, method: Callable[..., T], request: object) -> T:
         with self._translated():
@@ -92,7 +123,8 @@ class Connection:
             call: Any = method(request, metadata=self._metadata)
             try:
                 for response in call:
-                    self._heard = time.monotonic()
+                    if patience := _patience.get():
+                        patience.hear()
                     yield response
             finally:
                 call.cancel()
@@ -107,6 +139,10 @@ class Connection:
             if isinstance(error, ValueError):
                 raise
             raise status.from_rpc_error(error, self._address) from None
+
+
+def _log_repeat(state: tenacity.RetryCallState) -> None:
+    log.info("repeating a call", cause=str(state.outcome and state.outcome.exception()))
 
 
 def _is_outage(error: BaseException) -> bool:

@@ -5,6 +5,9 @@ from typing import TextIO
 
 import structlog
 
+from tesferry import limits
+from tesferry.errors import quoted
+
 
 def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
     """Send tesferry's log to `stream`. Libraries stay silent: their logs hold signed URLs."""
@@ -17,6 +20,7 @@ def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
+            _tame_task_id,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             renderer,
@@ -24,3 +28,12 @@ def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(stream),
     )
+
+
+def _tame_task_id(
+    logger: object, level: str, line: structlog.typing.EventDict
+) -> structlog.typing.EventDict:
+    """An id is logged before anything has checked it, and then on every line of its call."""
+    if "task_id" in line:
+        line["task_id"] = quoted(line["task_id"][: limits.TASK_ID_CHARS])[1:-1]
+    return line

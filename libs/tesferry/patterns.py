@@ -10,6 +10,7 @@ from tesferry.errors import InvalidError, quoted
 from tesferry.v1.failure_pb2 import Reason
 
 _WILDCARD = re.compile(r"[*?\[{]")
+_LONG_COMPONENT = re.compile(rf"/[^/]{{{limits.NAME_BYTES + 1}}}")
 
 
 def has_wildcard(text: str) -> bool:
@@ -27,7 +28,18 @@ def literal_root(pattern: str) -> str:
 
 
 def alternatives(pattern: str) -> list[str]:
-    """The pattern with its braces expanded."""
+    """The pattern with its braces expanded. Raises InvalidError past a limit."""
+    expanded = _expand(pattern) if "{" in pattern else [pattern]
+    if any(map(_LONG_COMPONENT.search, expanded)):
+        raise InvalidError(
+            Reason.REASON_LIMIT_EXCEEDED,
+            f"{quoted(pattern)} has more than {limits.NAME_BYTES} characters between two slashes. "
+            "Shorten it.",
+        )
+    return expanded
+
+
+def _expand(pattern: str) -> list[str]:
     try:
         return bracex.expand(pattern, keep_escapes=True, limit=limits.BRACE_ALTERNATIVES)
     except (bracex.ExpansionLimitException, RecursionError):

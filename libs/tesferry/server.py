@@ -1,7 +1,6 @@
 """A gRPC server with what all three services share: health, reflection, access and errors."""
 
 import hmac
-import ipaddress
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -14,13 +13,19 @@ import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from prometheus_client import Counter
 
-from tesferry import limits, status
+from tesferry import limits, status, urls
 from tesferry.errors import InvalidError, ServiceError, TesferryError, quoted
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
 
+_CALLS = Counter(
+    "tesferry_calls",
+    "Calls that ended, by outcome: ok, canceled, or the reason of their error.",
+    ["rpc", "outcome"],
+)
 _OPTIONS = (
     ("grpc.so_reuseport", 0),
     # Pings find a caller that vanished without closing its connection, and so end its work.
@@ -51,9 +56,21 @@ class Access:
     token: str = field(default="", repr=False)
     allow_insecure: bool = False
 
-    @property
-    def is_secure(self) -> bool:
-        return bool(self.certificate and (self.client_ca or self.token))
+    def check(self, listen: str) -> None:
+        """Refuse settings that would leave an address less protected than they seem to."""
+        is_secure = self.certificate and (self.client_ca or self.token)
+        if bool(self.certificate) != bool(self.key) or (self.client_ca and not self.certificate):
+            problem = "cannot serve TLS without both --tls-cert and --tls-key. Give both."
+        elif self.certificate and listen.startswith("unix:"):
+            problem = "is private to its user, and clients use no TLS on it. Leave out --tls-cert."
+        elif not (is_secure or urls.is_local(listen) or self.allow_insecure):
+            problem = (
+                "can be reached from other machines. Give --tls-cert and --tls-key with "
+                "--tls-client-ca or --token-file, or else --insecure."
+            )
+        else:
+            return
+        raise InvalidError(Reason.REASON_INVALID_CONFIG, f"{quoted(listen)} {problem}")
 
 
 class Server:
@@ -69,12 +86,7 @@ class Server:
         max_calls: int = limits.CONCURRENT_CALLS,
     ) -> None:
         access = access or Access()
-        if not (is_local(listen) or access.is_secure or access.allow_insecure):
-            raise InvalidError(
-                Reason.REASON_INVALID_CONFIG,
-                f"{quoted(listen)} can be reached from other machines. Give --tls-cert and "
-                "--tls-key with --tls-client-ca or --token-file, or else --insecure.",
-            )
+        access.check(listen)
         self._services = services
         self._health = health.HealthServicer()
         self._threads = ThreadPoolExecutor(max_calls, "call")
@@ -115,17 +127,6 @@ class Server:
             service.close()
 
 
-def is_local(listen: str) -> bool:
-    """Whether only this machine can reach the address."""
-    host = listen.rpartition(":")[0].strip("[]")
-    if listen.startswith("unix:") or host == "localhost":
-        return True
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def _bind(server: grpc.Server, listen: str, access: Access) -> str:
     """Open the port, and return the address with the port that was really taken."""
     try:
@@ -151,7 +152,7 @@ def _bind(server: grpc.Server, listen: str, access: Access) -> str:
 
 
 class _Boundary(grpc.ServerInterceptor):
-    """Checks the caller's token, and turns every error into a status."""
+    """Checks the caller's token, turns every error into a status, and counts the calls."""
 
     def __init__(self, token: str) -> None:
         self._authorization = f"Bearer {token}".encode() if token else b""
@@ -178,23 +179,30 @@ class _Boundary(grpc.ServerInterceptor):
 
     @contextmanager
     def _guard(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
+        rpc = method.rpartition("/")[2]
         structlog.contextvars.clear_contextvars()
-        structlog.contextvars.bind_contextvars(rpc=method.rpartition("/")[2])
+        structlog.contextvars.bind_contextvars(rpc=rpc)
+        outcome = "canceled"  # gRPC closes the stream of a cancelled call, which is no Exception.
         try:
             self._authenticate(context)
             yield
+            outcome = "ok"
         except TesferryError as error:
-            log.info("call refused", reason=Reason.Name(error.reason), cause=str(error)[:1000])
+            outcome = Reason.Name(error.reason).removeprefix("REASON_").lower()
+            log.info("call refused", reason=outcome, cause=str(error)[:1000])
             status.abort(context, error)
         except grpc.RpcError:
             log.info("caller went away")
             raise
         except Exception as error:
+            outcome = "internal"
             # The text of a foreign error may hold a URL, so only its type and place are logged.
             where = "".join(traceback.format_tb(error.__traceback__))
             log.error("call crashed", error=type(error).__name__, traceback=where)
             message = f"the service failed with {type(error).__name__}. Its log has the details."
             status.abort(context, ServiceError(Reason.REASON_INTERNAL, message))
+        finally:
+            _CALLS.labels(rpc, outcome).inc()
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
         offered = str(dict(context.invocation_metadata()).get("authorization", "")).encode()

@@ -36,7 +36,15 @@ _KINDS = {kind.__name__: kind for kind in (InvalidError, StorageError, ClusterEr
 
 # A status travels in a trailer, and clients refuse large ones: 8 KiB by default in Java and C.
 _STATUS_BYTES = 5000
-_MESSAGE_CHARS = 300
+_MESSAGE_BYTES = 300
+
+# gRPC reports these as an outage, and only its text tells that waiting would not help.
+_TLS_REMEDIES = {
+    "CERTIFICATE_VERIFY_FAILED": "Trust the authority that issued its certificate, with --tls-ca.",
+    "Hostname Verification": "Give a name from its certificate, with --tls-server-name.",
+    "WRONG_VERSION_NUMBER": "It does not serve TLS. Start it with --tls-cert and --tls-key.",
+    "Failed to create security": "Give a PEM authority, and a PEM certificate with its own key.",
+}
 
 
 def abort(context: grpc.ServicerContext, error: TesferryError) -> NoReturn:
@@ -44,7 +52,8 @@ def abort(context: grpc.ServicerContext, error: TesferryError) -> NoReturn:
     from google.rpc import status_pb2
 
     code = _CODES.get(error.reason, StatusCode.FAILED_PRECONDITION)
-    status = status_pb2.Status(code=code.value[0], message=str(error)[:_MESSAGE_CHARS])
+    message = str(error).encode()[:_MESSAGE_BYTES].decode(errors="ignore")
+    status = status_pb2.Status(code=code.value[0], message=message)
     for shown, problem in enumerate(error.failures):
         if shown and status.ByteSize() + problem.ByteSize() > _STATUS_BYTES:
             rest = f"there are {len(error.failures) - shown} more problems."
@@ -65,18 +74,35 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> TesferryError:
         trailers: Any = error.trailing_metadata()
         kind = _KINDS.get(dict(trailers).get(_KIND, ""), ServiceError)
         return kind.from_failures(Failure.FromString(detail.value) for detail in status.details)
-    if error.code() in (
-        StatusCode.UNAVAILABLE,
-        StatusCode.RESOURCE_EXHAUSTED,
-        StatusCode.CANCELLED,
-    ):
+    return _transport_error(error.code(), error.details() or "", address)
+
+
+def _transport_error(code: StatusCode, details: str, address: str) -> TesferryError:
+    if code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return InvalidError(
+            Reason.REASON_LIMIT_EXCEEDED,
+            f"a message to or from {address} is too large: {details}. Send it in parts.",
+        )
+    for sign, remedy in _TLS_REMEDIES.items():
+        if sign in details:
+            return ServiceError(
+                Reason.REASON_INVALID_CONFIG,
+                f"TLS with the service at {address} failed: {details}. {remedy}",
+            )
+    if code == StatusCode.RESOURCE_EXHAUSTED:
         return ServiceError(
             Reason.REASON_UNAVAILABLE,
-            f"the service at {address} did not answer: {error.details()}. Check that it is "
-            "running, and that its address and TLS settings are right.",
+            f"the service at {address} is busy: {details.rstrip('!')}. Try again later, add a "
+            "replica, or raise its --max-calls.",
+        )
+    if code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
+        return ServiceError(
+            Reason.REASON_UNAVAILABLE,
+            f"the service at {address} did not answer: {details}. Check that it is running at "
+            "that address, and whether it needs TLS or a client certificate.",
         )
     return ServiceError(
         Reason.REASON_INTERNAL,
-        f"the call to {address} ended with {error.code().name}: {error.details()}. Check that "
-        "the address is that of the right service.",
+        f"the call to {address} ended with {code.name}: {details}. Check that the address is that "
+        "of the right service.",
     )

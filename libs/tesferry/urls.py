@@ -1,5 +1,6 @@
 """Storage URLs. S3 keys and file paths are literal; HTTP and FTP follow URL rules."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 from urllib.parse import quote
@@ -79,6 +80,17 @@ def redact(url: str) -> str:
     base, query = _split_query(rest)
     host, slash, path = base.partition("/")
     return f"{start}{slashes}{_without_user(host)}{slash}{path}{'?REDACTED' if query else ''}"
+
+
+def is_local(address: str) -> bool:
+    """Whether only this machine can reach a service's HOST:PORT or unix:PATH."""
+    host = address.rpartition(":")[0].strip("[]")
+    if address.startswith("unix:") or host == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _without_user(authority: str) -> str:

@@ -2,19 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
 
-from google.protobuf.message import Message
-
-from tesferry import limits
+from tesferry import limits, parts
 from tesferry.errors import quoted
 from tesferry.schema import enum_words
 from tesferry.v1.config_pb2 import MissingOutputs
 from tesferry.v1.task_pb2 import Executor, Resources, Task
 from tesferry_planner.findings import Findings
-
-# A stream is cut between the items of a list, so one item must fit gRPC's 4 MiB with room to spare.
-ITEM_BYTES = limits.CONTENT_BYTES + limits.MIB
 
 _TASK_ID = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.TASK_ID_CHARS - 1}}}")
 _ENV_NAME = re.compile(r"[ -<>-~]+")
@@ -44,7 +38,7 @@ def check_fields(task: Task, findings: Findings) -> None:
             f"{quoted(task.id)} is not a task id. Use 1 to {limits.TASK_ID_CHARS} letters, digits, "
             "`.`, `_` and `-`, of which the first is a letter or digit.",
         )
-    if task.ByteSize() > ITEM_BYTES:
+    if task.ByteSize() > limits.ITEM_BYTES:
         _check_bulk(task, findings)
     for name in ("cpu_cores", "ram_gb", "disk_gb"):
         if not 0 <= getattr(task.resources, name) < math.inf:
@@ -82,21 +76,8 @@ def _check_bulk(task: Task, findings: Findings) -> None:
             f"their content is more than {limits.TOTAL_CONTENT_BYTES // limits.MIB} MiB in all. "
             "Store the larger files, and give their URLs instead.",
         )
-    for field in _oversized_items(task):
-        findings.exceed(
-            field, f"is larger than {ITEM_BYTES // limits.MIB} MiB. Move its text into a file."
-        )
-
-
-def _oversized_items(task: Task) -> Iterator[str]:
-    for field, value in task.ListFields():
-        if isinstance(value, Message | str) or field.name == "tags":
-            if Task(**{field.name: value}).ByteSize() > ITEM_BYTES:
-                yield field.name
-        elif field.message_type:
-            for index, item in enumerate(value):
-                if item.ByteSize() > ITEM_BYTES:
-                    yield f"{field.name}[{index}]"
+    for problem in parts.oversized_items(task):
+        findings.exceed(problem.field, problem.message)
 
 
 def _check_executor(field: str, executor: Executor, findings: Findings) -> None:

@@ -1,62 +1,115 @@
-"""Finds the paths in a workspace that an output's pattern matches."""
+"""Finds the paths in a workspace that an output's pattern matches, with bounded work."""
 
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from wcmatch import fnmatch
 
 from tesferry import limits, paths, patterns
+from tesferry.errors import InvalidError
 from tesferry.rooted import Root
+from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
 
-_FLAGS = fnmatch.CASE | fnmatch.FORCEUNIX
+_FLAGS = fnmatch.CASE | fnmatch.FORCEUNIX | fnmatch.DOTMATCH
+# An escape, a bracket expression, or one character.
+_TOKEN = re.compile(r"\\.|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
+_STAR_OR_ESCAPE = re.compile(r"(\\.)|\*", re.DOTALL)
+_ENTERABLE = (stat.S_IFDIR, stat.S_IFLNK)
 
 
 def matches(workspace: Root, pattern: str, call: Call) -> list[str]:
     """The matching files and directories, sorted. As in a shell, `*` and `**` skip names that
     start with a dot, and `**` does not descend through a link."""
+    search = _Search(workspace, call)
     found: set[str] = set()
     for alternative in patterns.alternatives(pattern):
-        components = [part for part in alternative.split("/") if part not in ("", ".")]
-        found.update(_Search(workspace, components, call).below("/", 0))
+        found |= search.find([part for part in alternative.split("/") if part not in ("", ".")])
     return sorted(found)
 
 
+@lru_cache(256)
+def name_matcher(component: str) -> re.Pattern[str]:
+    """One component of a pattern as an expression that never backtracks over a star.
+
+    wcmatch's own takes exponential time on `*a*a*a*b`, so it translates only the pieces between
+    stars. Each has a fixed length, which makes its leftmost place as good as any other.
+    """
+    pieces = [""]
+    for token in _TOKEN.findall(component):
+        if token == "*":
+            pieces.append("")
+        else:
+            pieces[-1] += _STAR_OR_ESCAPE.sub(lambda match: match[1] or r"\*", token)
+    first, *rest = (fnmatch.translate(piece, flags=_FLAGS)[0][0][1:-2] for piece in pieces)
+    starred = [*(f"(?>.*?{piece})" for piece in rest[:-1]), *(f".*{last}" for last in rest[-1:])]
+    undotted = "" if component.startswith((".", r"\.")) else r"(?!\.)"
+    return re.compile("".join([undotted, first, *starred, r"\Z"]), re.DOTALL)
+
+
 class _Search:
-    def __init__(self, workspace: Root, components: list[str], call: Call) -> None:
+    """Lists each directory once, however many alternatives pass through it."""
+
+    def __init__(self, workspace: Root, call: Call) -> None:
         self._workspace = workspace
-        self._components = components
         self._call = call
-        self._seen: set[tuple[str, int]] = set()
+        self._listings: dict[str, dict[str, int]] = {}
+        self._names = self._comparisons = 0
 
-    def below(self, directory: str, position: int) -> Iterator[str]:
-        """What the components from `position` on match in `directory`."""
-        if position == len(self._components):
-            yield directory
-        elif (directory, position) not in self._seen and directory.count("/") <= limits.PATH_DEPTH:
-            self._seen.add((directory, position))
+    def find(self, components: list[str]) -> set[str]:
+        reached = {"/"}
+        for position, component in enumerate(components, 1):
+            is_last = position == len(components)
+            if component == "**" and not is_last:
+                reached = self._with_descendants(reached)
+            elif reached:
+                # A matched directory is published whole, so a last `**` need not go deeper.
+                found = self._children(reached, component)
+                reached = {path for path, kind in found if is_last or kind in _ENTERABLE}
+        return reached
+
+    def _with_descendants(self, directories: set[str]) -> set[str]:
+        everything, level = set(directories), directories
+        while level:
+            found = self._children(level, "*")
+            level = {path for path, kind in found if kind == stat.S_IFDIR} - everything
+            everything |= level
+        return everything
+
+    def _children(self, directories: Iterable[str], component: str) -> Iterator[tuple[str, int]]:
+        is_literal = patterns.is_literal(component)
+        for directory in directories:
             self._call.check()
-            if self._components[position] == "**":
-                yield from self._any_depth(directory, position)
-                return
-            is_last = position + 1 == len(self._components)
-            for name, kind in self._named(directory, self._components[position]):
-                if is_last or kind in (stat.S_IFDIR, stat.S_IFLNK):
-                    yield from self.below(paths.join(directory, name), position + 1)
+            listing = self._listing(directory)
+            self._comparisons += 1 if is_literal else 1 + len(listing)
+            _keep_within(self._comparisons, limits.PATTERN_COMPARISONS, "comparisons of names")
+            if is_literal:
+                names = [component] if component in listing else []
+            else:
+                # Not `filter`, which would keep every other thread waiting until its end.
+                match = name_matcher(component).match
+                names = [name for name in listing if match(name)]
+            yield from ((paths.join(directory, name), listing[name]) for name in names)
 
-    def _any_depth(self, directory: str, position: int) -> Iterator[str]:
-        if position + 1 == len(self._components):
-            # A matched directory is published whole, so there is no need to go deeper.
-            yield from (paths.join(directory, name) for name, _ in self._named(directory, "*"))
-            return
-        yield from self.below(directory, position + 1)
-        for name, kind in self._named(directory, "*"):
-            if kind == stat.S_IFDIR:
-                yield from self.below(paths.join(directory, name), position)
+    def _listing(self, directory: str) -> dict[str, int]:
+        if directory not in self._listings:
+            _keep_within(directory.count("/"), limits.PATH_DEPTH, "levels of directories")
+            _keep_within(len(self._listings) + 1, limits.PATTERN_DIRECTORIES, "directories")
+            try:
+                self._listings[directory] = dict(self._workspace.list(directory))
+            except (FileNotFoundError, NotADirectoryError):
+                self._listings[directory] = {}
+            self._names += len(self._listings[directory])
+            _keep_within(self._names, limits.FILES_PER_CALL, "names")
+        return self._listings[directory]
 
-    def _named(self, directory: str, component: str) -> list[tuple[str, int]]:
-        try:
-            listing = dict(self._workspace.list(directory))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [(name, listing[name]) for name in fnmatch.filter(listing, component, flags=_FLAGS)]
+
+def _keep_within(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InvalidError(
+            Reason.REASON_LIMIT_EXCEEDED,
+            f"searching for it takes more than {limit:,} {what}. Narrow the pattern, or name a "
+            "directory instead.",
+        )
