@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import pytest
 
 from tests.support.ferry import mounted_config, read_tree, write_tree
+from tests.support.ftp import ftp_server
+from tests.support.web import file_server, trusted_tls
 
 
 @dataclass
@@ -77,6 +80,35 @@ def shared_volume(request, directory):
     yield directory_place(config, lambda name: f"file:///shared/{name}", directory)
 
 
+def server_place(endpoint, directory, **options):
+    return directory_place({}, lambda name: f"{endpoint}/{quote(name)}", directory, **options)
+
+
+@contextmanager
+def http(request, directory):
+    with file_server(directory) as server:
+        yield server_place(server.endpoint, directory, lists=False)
+
+
+@contextmanager
+def https(request, directory):
+    tls = trusted_tls(directory.parent, request.getfixturevalue("monkeypatch"))
+    with file_server(directory, tls) as server:
+        yield server_place(server.endpoint, directory, lists=False)
+
+
+@contextmanager
+def ftp(request, directory):
+    with ftp_server(directory) as server:
+        yield server_place(server.endpoint, directory)
+
+
+@contextmanager
+def ftp_without_mlsd(request, directory):
+    with ftp_server(directory, without=["MLSD"]) as server:
+        yield server_place(server.endpoint, directory)
+
+
 STORES = [
     moto,
     pytest.param(minio, marks=pytest.mark.real),
@@ -84,4 +116,8 @@ STORES = [
     direct_mount,
     pytest.param(rclone, marks=pytest.mark.real),
     shared_volume,
+    http,
+    https,
+    ftp,
+    ftp_without_mlsd,
 ]

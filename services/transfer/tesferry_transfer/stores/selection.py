@@ -12,7 +12,10 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
 from tesferry_transfer.call import Call
 from tesferry_transfer.capacity import Capacity
+from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
+from tesferry_transfer.stores.ftp.store import FtpStore
+from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.mount import MountStore
 from tesferry_transfer.stores.s3.bucket import Bucket
 from tesferry_transfer.stores.s3.settings import Addresses
@@ -30,6 +33,10 @@ class Backends:
         self.config = config
         self._s3_addresses = Addresses()
         self._s3_connections = Connections(capacity.idle_timeout, capacity.concurrency)
+        self._guard = Guard(config.transfer.allow_hosts, config.transfer.deny_hosts)
+        self._http_connections = Connections(
+            capacity.idle_timeout, capacity.concurrency, self._guard.dial
+        )
 
     def s3(self, name: str, call: Call) -> Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
@@ -38,6 +45,10 @@ class Backends:
 
     def by_scheme(self, scheme: str, call: Call) -> Store:
         match scheme:
+            case "http" | "https":
+                return HttpStore(self._http_connections, self._guard, call)
+            case "ftp":
+                return FtpStore(self._guard, call)
             case "file":
                 return SharedStore(self.config.shared_volume, call)
         raise StorageError(
@@ -47,6 +58,7 @@ class Backends:
 
     def close(self) -> None:
         self._s3_connections.close()
+        self._http_connections.close()
 
 
 class Stores:

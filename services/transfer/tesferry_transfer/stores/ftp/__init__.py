@@ -1,0 +1,1 @@
+"""Plain FTP in passive, binary mode."""

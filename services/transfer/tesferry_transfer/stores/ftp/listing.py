@@ -1,0 +1,119 @@
+"""What one FTP directory holds, from MLSD or else from LIST."""
+
+import ftplib
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from tesferry.errors import StorageError
+from tesferry.limits import MIB
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.call import Call
+from tesferry_transfer.stores.ftp.session import Session
+
+Kind = Literal["file", "directory", "link", "special"]
+
+_MOST_BYTES = 64 * MIB
+# One space comes before a Unix name, which may itself start with more.
+_UNIX = re.compile(
+    r"(?P<kind>[-a-zA-Z])[-a-zA-Z]{9}\S? +(?:\S+ +){1,7}?\d+ +"
+    r"(?:[^\d\s]+ +\d\d? +(?:\d\d?:\d\d|\d{4})|\d{4}-\d\d-\d\d \d\d:\d\d) (?P<name>.+)"
+)
+_DOS = re.compile(r"[\d-]{8,10} +\d\d?:\d\d(?:[AP]M)? +(?:(?P<dir><DIR>) +|\d+ )(?P<name>.+)")
+_UNIX_KINDS: dict[str, Kind] = {"-": "file", "d": "directory", "l": "link"}
+_MLSD_KINDS: dict[str, Kind] = {
+    "file": "file",
+    "dir": "directory",
+    "os.unix=slink": "link",
+    "os.unix=symlink": "link",
+}
+_NOT_PERMITTED = re.compile(r"permi|denied|privilege|access|forbid", re.IGNORECASE)
+
+
+class Listing(NamedTuple):
+    """Two listings with one `digest` are of one directory, if they have unique file ids."""
+
+    names: list[tuple[str, Kind]]
+    digest: str
+    has_ids: bool
+
+
+def read_listing(session: Session, path: str, call: Call) -> Listing:
+    """Every name but `.` and `..`. The path is not passed to LIST, which would glob it."""
+    session.voidcmd(f"CWD {path}")
+    try:
+        text, parse = _receive(session, "MLSD", call), _mlsd_names
+    except ftplib.error_perm:
+        text, parse = _list(session, call), _list_names
+    lines = [line.removesuffix("\r") for line in text.decode(errors="surrogateescape").split("\n")]
+    names = [
+        (name, kind)
+        for line in filter(None, lines)
+        for name, kind in parse(line)
+        if name not in (".", "..") or kind != "directory"
+    ]
+    has_ids = parse is _mlsd_names and b"unique=" in text.lower()
+    return Listing(names, hashlib.sha256(text).hexdigest()[:16], has_ids)
+
+
+def _list(session: Session, call: Call) -> bytes:
+    """Some servers hide dot files without `-a`, and others take it for a name."""
+    try:
+        if text := _receive(session, "LIST -a", call):
+            return text
+    except ftplib.error_perm:
+        pass
+    try:
+        return _receive(session, "LIST", call)
+    except ftplib.error_perm as error:
+        # Some answer 550 for an empty directory. Only its text tells that from a closed one.
+        if not str(error).startswith("550") or _NOT_PERMITTED.search(str(error)):
+            raise
+        return b""
+
+
+def _receive(session: Session, command: str, call: Call) -> bytes:
+    text = bytearray()
+    with session.transfercmd(command) as data, call.interruptible(data):
+        while chunk := data.recv(MIB):
+            text += chunk
+            if len(text) > _MOST_BYTES:
+                raise StorageError(
+                    Reason.REASON_LIMIT_EXCEEDED,
+                    f"a directory's listing is over {_MOST_BYTES // MIB} MiB. Split the directory.",
+                )
+    try:
+        session.voidresp()
+    except ftplib.error_perm:
+        if text:  # A listing that was cut short must not pass for a missing command.
+            raise ftplib.error_temp("426") from None
+        raise
+    return bytes(text)
+
+
+def _mlsd_names(line: str) -> Iterator[tuple[str, Kind]]:
+    facts, _, name = line.partition("; ")
+    found = re.search(r"(?:^|;)type=([^;:]+)", facts.lower())
+    if not (found and name):
+        raise _unreadable()
+    if found[1] not in ("cdir", "pdir"):
+        yield name, _MLSD_KINDS.get(found[1], "special")
+
+
+def _list_names(line: str) -> Iterator[tuple[str, Kind]]:
+    if match := _UNIX.fullmatch(line):
+        kind = _UNIX_KINDS.get(match["kind"], "special")
+        yield match["name"].partition(" -> ")[0] if kind == "link" else match["name"], kind
+    elif match := _DOS.fullmatch(line):
+        yield match["name"], "directory" if match["dir"] else "file"
+    elif not re.fullmatch(r"total \d+", line):
+        raise _unreadable()
+
+
+def _unreadable() -> StorageError:
+    return StorageError(
+        Reason.REASON_REJECTED,
+        "a line of the server's listing is not in MLSD, Unix or DOS form, or a name has a line "
+        "break. Name the files one by one.",
+    )

@@ -1,0 +1,137 @@
+"""One call's sessions with one FTP server, under one login."""
+
+import ftplib
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+
+from tesferry.errors import StorageError
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.call import Call
+from tesferry_transfer.stores.addresses import Guard
+from tesferry_transfer.stores.ftp.session import Session, translated
+from tesferry_transfer.stores.locators import Login, Server
+
+_MOST_SESSIONS = 8
+_CLEAN_UP_SECONDS = 5
+_CANCEL_CHECK_SECONDS = 0.1
+
+
+class Pool:
+    """The first session is opened alone, and settles the login.
+
+    Servers cap connections, and some say so with the code for a bad password. So once a login has
+    worked, a refusal never leads to an anonymous one: the pool makes do with the sessions it has.
+    """
+
+    def __init__(self, server: Server, login: Login | None, guard: Guard, call: Call) -> None:
+        self.server = server
+        self._login = login
+        self._guard = guard
+        self._call = call
+        self._settled = False
+        self._limit = _MOST_SESSIONS
+        self._count = 0
+        self._idle: list[Session] = []
+        self._failure: StorageError | None = None
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def session(self, *, writing: bool = False) -> Iterator[Session]:
+        """A session that cancelling interrupts. Errors in the block are taken as the server's."""
+        session = self._take()
+        try:
+            with self._call.interruptible(session.sock), translated(self.server, writing=writing):
+                yield session
+        finally:
+            self._give_back(session)
+
+    @contextmanager
+    def last_session(self) -> Iterator[Session]:
+        """A brief session for cleaning up after the call was cancelled."""
+        session = self._open(_CLEAN_UP_SECONDS, interruptible=False)
+        with closing(session), translated(self.server, writing=True):
+            yield session
+
+    def close(self) -> None:
+        with self._changed:
+            while self._idle:
+                self._idle.pop().close()
+                self._count -= 1
+
+    def _take(self) -> Session:
+        while not (session := self._idle_or_room()):
+            try:
+                session = self._open(self._call.capacity.idle_timeout)
+            except StorageError as error:
+                with self._changed:
+                    self._count -= 1
+                    self._changed.notify_all()
+                    if not self._count:
+                        self._failure = error
+                        raise
+                    self._limit = self._count
+            else:
+                with self._changed:
+                    self._changed.notify_all()
+                break
+        return session
+
+    def _idle_or_room(self) -> Session | None:
+        """An idle session, or None with a place reserved for a new one."""
+        with self._changed:
+            earlier = self._failure
+            while not self._idle and self._count >= (self._limit if self._settled else 1):
+                self._changed.wait(_CANCEL_CHECK_SECONDS)
+                self._call.check()
+                # Those who wait share a failure, or each in turn would wait out a dead server.
+                if self._failure and self._failure is not earlier:
+                    raise StorageError(self._failure.reason, str(self._failure))
+            if self._idle:
+                return self._idle.pop()
+            self._count += 1
+            return None
+
+    def _give_back(self, session: Session) -> None:
+        with self._changed:
+            self._idle.append(session)
+            if not session.in_step:
+                self.close()  # What broke this session has probably broken the idle ones too.
+            self._changed.notify_all()
+
+    def _open(self, timeout: float, *, interruptible: bool = True) -> Session:
+        if interruptible:
+            self._call.check()
+        with translated(self.server), ExitStack() as cleanup:
+            connection = self._guard.dial((self.server.host, self.server.port), timeout)
+            session = Session(connection, timeout)
+            cleanup.callback(session.close)
+            with self._call.interruptible(connection) if interruptible else nullcontext():
+                if session.getresp().startswith("1"):
+                    session.getresp()
+                self._log_in(session)
+                session.obeys("OPTS UTF8 ON")
+                session.voidcmd("TYPE I")
+            cleanup.pop_all()
+        self._settled = True
+        return session
+
+    def _log_in(self, session: Session) -> None:
+        try:
+            if self._login:
+                session.login(self._login.user, self._login.password)
+            else:
+                session.login()
+        except ftplib.error_perm:
+            if self._settled:
+                raise ftplib.error_temp("421") from None
+            if not self._login:
+                raise StorageError(
+                    Reason.REASON_ACCESS_DENIED,
+                    f"{self.server} accepts neither the login, if there is one, nor an anonymous "
+                    "one. Check .netrc, or TESK_FTP_USERNAME, TESK_FTP_PASSWORD and "
+                    "TESK_FTP_HOSTS.",
+                ) from None
+            self._call.log.warning("FTP login refused, trying anonymously", server=str(self.server))
+            self._login = None
+            self._log_in(session)

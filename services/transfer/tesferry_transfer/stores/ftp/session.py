@@ -1,0 +1,125 @@
+"""One control connection: ftplib, with bounds on what is sent and on what is read."""
+
+import ftplib
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from tesferry.errors import StorageError
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.stores.locators import Server
+
+_MOST_REPLY_LINES = 1000
+_UNREADABLE = (Reason.REASON_NOT_FOUND, "Check the URL, and that the login may read it.")
+_UNWRITABLE = (Reason.REASON_ACCESS_DENIED, "Check that the login may write there.")
+_FULL = (Reason.REASON_NO_SPACE, "Free some space on the server.")
+_LOGGED_OUT = (Reason.REASON_ACCESS_DENIED, "Check the login and its permissions.")
+_BUSY = (Reason.REASON_UNAVAILABLE, "Try again later.")
+_REJECTED = (Reason.REASON_REJECTED, "Check the URL and the server's settings.")
+
+
+class Stamp(NamedTuple):
+    """A file's SIZE and MDTM, where the server tells them."""
+
+    size: int | None
+    modified: str
+
+    @property
+    def version(self) -> str:
+        return f"{self.size} {self.modified}" if self.size is not None and self.modified else ""
+
+
+class Session(ftplib.FTP):
+    """Data connections go to the control connection's own address, whatever PASV names.
+
+    `in_step` is false while a reply is owed, so that no other file can take it for its own.
+    """
+
+    sock: socket.socket
+
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
+        super().__init__(timeout=timeout)
+        self.sock, self.af = connection, connection.family
+        self.file = connection.makefile("r", encoding="utf-8", errors="surrogateescape")
+        self.in_step = False
+        self._reply_lines = 0
+
+    def putline(self, line: str) -> None:
+        if any(character in line for character in "\r\n\0"):
+            raise StorageError(
+                Reason.REASON_UNSAFE_PATH,
+                "FTP cannot carry a line break or NUL in a name or login. Remove it.",
+            )
+        self.in_step = False
+        self.sock.sendall(line.encode(errors="surrogateescape") + b"\r\n")
+        self._reply_lines = 0
+
+    def getline(self) -> str:
+        self._reply_lines += 1
+        if self._reply_lines > _MOST_REPLY_LINES:
+            raise ftplib.error_proto
+        return super().getline()
+
+    def getmultiline(self) -> str:
+        reply = super().getmultiline()
+        self.in_step = reply.startswith(("2", "3", "5"))
+        return reply
+
+    def obeys(self, command: str) -> str:
+        """The reply, or "" if the server refuses for good."""
+        with suppress(ftplib.error_perm):
+            return self.sendcmd(command)
+        return ""
+
+    def size_of(self, path: str) -> int | None:
+        size = self.obeys(f"SIZE {path}")[4:].strip()
+        return int(size) if size.isdecimal() and len(size) < 19 else None
+
+    def stamp(self, path: str) -> Stamp:
+        return Stamp(self.size_of(path), self.obeys(f"MDTM {path}")[4:])
+
+    def acknowledges(self, patience: float) -> bool:
+        """Whether the server confirms a transfer whose data connection is closed.
+
+        A firewall may have dropped the control connection meanwhile, since it was idle.
+        """
+        self.sock.settimeout(patience)
+        try:
+            self.voidresp()
+        except (OSError, EOFError):
+            return False
+        except ftplib.error_temp as error:
+            if not str(error).startswith("421"):
+                raise
+            return False
+        self.sock.settimeout(self.timeout)
+        return True
+
+
+@contextmanager
+def translated(server: Server, *, writing: bool = False) -> Iterator[None]:
+    """Only a reply's code is passed on, since its text may repeat a password."""
+    try:
+        yield
+    except (ftplib.error_perm, ftplib.error_temp) as error:
+        code = "".join(filter(str.isdecimal, str(error)[:3]))
+        reason, remedy = {
+            "452": _FULL,
+            "530": _LOGGED_OUT,
+            "532": _LOGGED_OUT,
+            "550": _UNWRITABLE if writing else _UNREADABLE,
+            "552": _FULL,
+        }.get(code, _BUSY if code.startswith("4") else _REJECTED)
+        raise StorageError(reason, f"{server} answered {code}. {remedy}") from None
+    except (ftplib.Error, ValueError, OverflowError):
+        raise StorageError(
+            Reason.REASON_REJECTED, f"{server} does not answer as FTP requires. Check the URL."
+        ) from None
+    except (OSError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or str(error) or "it was closed"
+        raise StorageError(
+            Reason.REASON_UNAVAILABLE,
+            f"the connection to {server} failed: {cause}. Check that the server is up, and that "
+            "its passive ports are reachable.",
+        ) from None

@@ -1,0 +1,46 @@
+"""The operator's logins for HTTP and FTP servers: `.netrc`, and TESK's FTP variables."""
+
+import netrc
+import os
+from functools import cached_property
+
+from tesferry.errors import StorageError, quoted
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.stores.locators import Login, Server
+
+
+class Logins:
+    """One per call, so that a Secret which was rotated is read afresh."""
+
+    def for_http(self, server: Server) -> Login | None:
+        entries = self._netrc or {}
+        names = (name for name in (*_names(server), "default") if name in entries)
+        user, _, password = entries.get(next(names, ""), ("", "", ""))
+        return Login(user, password or "") if user else None
+
+    def for_ftp(self, server: Server) -> Login | None:
+        """The variables count only where there is no `.netrc` at all."""
+        if self._netrc is not None:
+            return self.for_http(server)
+        user, password = os.environ.get("TESK_FTP_USERNAME"), os.environ.get("TESK_FTP_PASSWORD")
+        hosts = os.environ.get("TESK_FTP_HOSTS", server.host).lower().replace(",", " ").split()
+        is_listed = any(name in hosts for name in _names(server))
+        return Login(user, password) if user and password and is_listed else None
+
+    @cached_property
+    def _netrc(self) -> dict[str, tuple[str, str | None, str | None]] | None:
+        path = os.path.expanduser("~/.netrc")
+        if not os.path.isfile(path):
+            return None
+        try:
+            # Given a path, netrc accepts the mode 0644 with which Kubernetes mounts a Secret.
+            return {name.lower(): entry for name, entry in netrc.netrc(path).hosts.items()}
+        except netrc.NetrcParseError as error:  # Its text may quote a password.
+            problem = f"has a mistake near line {error.lineno}. Correct it."
+        except (OSError, UnicodeError):
+            problem = "cannot be read. Make it UTF-8 text that the transfer's user may read."
+        raise StorageError(Reason.REASON_INVALID_CONFIG, f"{quoted(path)} {problem}")
+
+
+def _names(server: Server) -> tuple[str, str]:
+    return str(server), server.host
