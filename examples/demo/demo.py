@@ -21,7 +21,7 @@ from mypy_boto3_s3 import S3Client
 HERE = Path(__file__).parent
 TESFERRY = Path(sys.executable).with_name("tesferry")
 BUCKET, KEY = "lab", "results/gc.txt"
-EXPORT_DELAY = 5
+EXPORT_DELAY = 8
 
 
 def say(text: str) -> None:

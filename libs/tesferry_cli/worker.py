@@ -10,7 +10,7 @@ from tesferry.outcomes import Outcome
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.transfer_pb2 import Progress
-from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+from tesferry.v1.verifier_pb2 import FileVerdict, VerifyRequest, VerifyResponse
 from tesferry_cli import records
 from tesferry_cli.runtimes.interface import Runtime, Step, Stopped
 
@@ -133,22 +133,28 @@ class Worker:
         return publication.proof
 
     def verify(self, proof: VerifyRequest) -> None:
-        """Wait for the bucket. Each file is logged once it is verified, so a cancel keeps it."""
+        """Wait for the bucket. However the wait ends, the files verified by then are logged."""
         self._observer.began(Phase.VERIFYING, len(proof.receipts))
-        outputs = self._log.outputs
-        del outputs[:]
-        logged: set[int] = set()  # A repeated call reports its files again.
+        # By sequence, since a repeated call reports its files again. Serialized, since a message
+        # object takes many times the memory, and there may be a great many.
+        verified: dict[int, bytes] = {}
 
         def watch(response: VerifyResponse) -> None:
             for verdict in response.verdicts:
-                if not verdict.HasField("failure") and verdict.sequence not in logged:
-                    logged.add(verdict.sequence)
-                    outputs.add(url=verdict.url, path=verdict.path, size_bytes=verdict.size_bytes)
-            self._observer.verified(len(logged), response)
+                if verdict.HasField("failure"):
+                    verified.pop(verdict.sequence, None)
+                else:
+                    verified[verdict.sequence] = verdict.SerializeToString()
+            self._observer.verified(len(verified), response)
 
-        verification = self._client.verify(proof, watch=watch)
-        verification.outputs.clear()  # A second copy of the log, which may be very long.
-        outputs.sort(key=lambda output: output.path)
+        try:
+            verification = self._client.verify(proof, watch=watch)
+            verification.outputs.clear()
+        finally:
+            del self._log.outputs[:]
+            in_order = sorted(verified.values(), key=lambda each: FileVerdict.FromString(each).path)
+            for file in map(FileVerdict.FromString, in_order):
+                self._log.outputs.add(url=file.url, path=file.path, size_bytes=file.size_bytes)
         self._settle(verification)
         self.has_unpublished_outputs = False
 

@@ -140,8 +140,8 @@ def test_a_cancel_while_verifying_keeps_the_verified_files(tesferry, never_expor
 
 
 def test_a_terminal_gets_bars_and_what_is_awaited(tesferry, never_exported, monkeypatch):
-    route, task = never_exported
-    route["Timeout"] = "1s"
+    _, task = never_exported
+    awaited = f'waiting for "{task["outputs"][1]["url"]}"'.encode()
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     arguments = tesferry.arguments("run", ["--runtime", "process"], task)
@@ -151,9 +151,10 @@ def test_a_terminal_gets_bars_and_what_is_awaited(tesferry, never_exported, monk
         with suppress(OSError), open(screen, "rb", buffering=0) as file:
             while chunk := file.read(4096):
                 shown += chunk
-        assert json.load(run.stdout)["state"] == "SYSTEM_ERROR"
+                if awaited in shown:
+                    run.send_signal(signal.SIGINT)
+        assert json.load(run.stdout)["state"] == "CANCELED"
     assert "━" in shown.decode()
-    assert f'waiting for "{task["outputs"][1]["url"]}"' in shown.decode()
     assert b'"event"' not in shown
 
 
