@@ -1,7 +1,8 @@
-"""Takes a task through the three services."""
+"""The calls of the three services, each repeated when it breaks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Self, TypeVar
 
 from tesferry import parts
@@ -11,7 +12,16 @@ from tesferry.outcomes import Publication, Staging, Verification
 from tesferry.v1 import planner_pb2_grpc, transfer_pb2_grpc, verifier_pb2_grpc
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
-from tesferry.v1.planner_pb2 import PlanRequest
+from tesferry.v1.planner_pb2 import (
+    CancelTaskRequest,
+    GetTaskRequest,
+    ListTasksRequest,
+    PlanRequest,
+    ReleaseTaskRequest,
+    SubmitTaskRequest,
+    TaskStatus,
+    WatchTaskRequest,
+)
 from tesferry.v1.task_pb2 import Task
 from tesferry.v1.transfer_pb2 import (
     PublishOutputsRequest,
@@ -67,11 +77,10 @@ class Client:
 
     def plan(self, task: Task, *, can_bind: bool = False) -> StoragePlan:
         """Plan a task that has an id. Raises InvalidError with all of its problems."""
-        planner = self._connection("planner")
-        method = planner_pb2_grpc.PlannerStub(planner.channel).Plan
+        planner, stub = self._planner()
         request = PlanRequest(task=task, can_bind=can_bind)
         return planner.repeat(
-            lambda: parts.merge(planner.stream(method, parts.split(request)))
+            lambda: parts.merge(planner.stream(stub.Plan, parts.split(request)))
         ).plan
 
     def stage(
@@ -153,6 +162,70 @@ class Client:
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
         request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
         transfer.repeat(lambda: transfer.unary(method, request))
+
+    def submit(self, task: Task) -> TaskStatus:
+        """Have a task that has an id run on the planner's cluster. It runs only once."""
+        planner, stub = self._planner()
+        request = SubmitTaskRequest(task=task)
+        return planner.repeat(lambda: planner.unary(stub.SubmitTask, parts.split(request))).status
+
+    def list_tasks(self) -> Iterator[TaskStatus]:
+        """Every submitted task that is not released."""
+        planner, stub = self._planner()
+        request = ListTasksRequest()
+        while True:
+            page = planner.repeat(partial(planner.unary, stub.ListTasks, request))
+            yield from page.statuses
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    def status(self, task_id: str) -> TaskStatus:
+        """Where a submitted task is now."""
+        return self._follow(task_id, lambda status: True)
+
+    def get(self, task_id: str) -> Task:
+        """A submitted task, with its state and its log so far."""
+        planner, stub = self._planner()
+        request = GetTaskRequest(task_id=task_id)
+        return planner.repeat(lambda: parts.merge(planner.stream(stub.GetTask, request))).task
+
+    def wait(self, task_id: str, *, watch: Watcher[TaskStatus] = _unwatched) -> Task:
+        """A submitted task with its final log, once it has ended."""
+
+        def has_ended(status: TaskStatus) -> bool:
+            watch(status)
+            return status.HasField("end_time")
+
+        self._follow(task_id, has_ended)
+        return self.get(task_id)
+
+    def cancel(self, task_id: str) -> TaskStatus:
+        """Ask a submitted task to stop. `wait` returns when it has."""
+        planner, stub = self._planner()
+        request = CancelTaskRequest(task_id=task_id)
+        return planner.repeat(lambda: planner.unary(stub.CancelTask, request)).status
+
+    def release(self, task_id: str) -> None:
+        """Delete an ended task and all that it owns. One that is already gone is no error."""
+        planner, stub = self._planner()
+        request = ReleaseTaskRequest(task_id=task_id)
+        planner.repeat(lambda: planner.unary(stub.ReleaseTask, request))
+
+    def _follow(self, task_id: str, is_enough: Callable[[TaskStatus], bool]) -> TaskStatus:
+        planner, stub = self._planner()
+
+        def attempt() -> TaskStatus:
+            for response in planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id)):
+                if is_enough(response.status):
+                    return response.status
+            raise _cut_short("WatchTask")
+
+        return planner.repeat(attempt)
+
+    def _planner(self) -> tuple[Connection, planner_pb2_grpc.PlannerStub]:
+        planner = self._connection("planner")
+        return planner, planner_pb2_grpc.PlannerStub(planner.channel)
 
     def _connection(self, service: str) -> Connection:
         if service not in self._connections:

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import structlog
 from google.protobuf.descriptor import Descriptor
+from google.protobuf.duration_pb2 import Duration
 
 from tesferry import limits, urls
 from tesferry.errors import InvalidError, failure, quoted
@@ -14,6 +16,8 @@ from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
+
+KEYS_FILE_VARIABLE = "TESFERRY_KEYS_FILE"
 
 # Keys of a Funnel config that configure other parts of Funnel, by the message that they sit in.
 FUNNEL_KEYS = {
@@ -43,9 +47,22 @@ _RETIRED = {
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """The config in a YAML or JSON file, or the defaults, with the environment's base paths."""
-    if path is None:
-        return parse_config(b"")
+    """The config in a YAML or JSON file, or the defaults, with the environment's settings.
+
+    If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without a
+    `Key` takes `Key` and `Secret` from its entry for the same endpoint and bucket.
+    """
+    config = parse_config(b"") if path is None else _read(path)
+    if os.path.exists(keys_file := os.environ.get(KEYS_FILE_VARIABLE, "")):
+        donors = _read(keys_file).generic_s3
+        for entry, donor in product(config.generic_s3, donors):
+            is_same = (donor.endpoint, donor.bucket) == (entry.endpoint, entry.bucket)
+            if is_same and not (entry.key or donor.disabled):
+                entry.key, entry.secret = donor.key, donor.secret
+    return config
+
+
+def _read(path: str | os.PathLike[str]) -> Config:
     try:
         with Path(path).open("rb") as file:
             data = file.read(limits.DOCUMENT_BYTES + 1)
@@ -75,15 +92,29 @@ def parse_config(data: bytes, source: str = "the config") -> Config:
     )
     if ignored:
         log.warning("ignoring config keys that only Funnel uses", keys=ignored)
-    shared = config.shared_volume
-    shared.host_base_path = os.environ.get("HOST_BASE_PATH") or shared.host_base_path
-    shared.container_base_path = os.environ.get("CONTAINER_BASE_PATH") or shared.container_base_path
+    _apply_environment(config)
     if problems := list(_problems(config)):
         raise InvalidError.from_failures(
             failure(Reason.REASON_INVALID_CONFIG, message, field=field)
             for field, message in problems
         )
     return config
+
+
+def _apply_environment(config: Config) -> None:
+    """TESK's variables override the file. TESFERRY_IMAGE is only a default."""
+    shared, sidecar = config.shared_volume, config.kubernetes.sidecar
+    for variable, section, field in (
+        ("HOST_BASE_PATH", shared, "host_base_path"),
+        ("CONTAINER_BASE_PATH", shared, "container_base_path"),
+        ("TRANSFER_PVC_NAME", sidecar, "transfer_claim"),
+        ("NETRC_SECRET_NAME", sidecar, "netrc_secret"),
+        ("TESK_FTP_HOSTS", sidecar, "ftp_hosts"),
+    ):
+        if value := os.environ.get(variable):
+            setattr(section, field, value)
+    if image := os.environ.get("TESFERRY_IMAGE"):
+        config.kubernetes.worker_image = config.kubernetes.worker_image or image
 
 
 def _problems(config: Config) -> Iterator[tuple[str, str]]:
@@ -114,5 +145,10 @@ def _range_problems(config: Config) -> Iterator[tuple[str, str]]:
                 continue
             if (value.ToNanoseconds() if field.message_type else value) <= 0:
                 yield f"{section}.{field.json_name}", "must be positive. Omit it for the default."
+    for field, value in config.kubernetes.ListFields():
+        if isinstance(value, Duration) and value.ToNanoseconds() <= 0:
+            yield f"Kubernetes.{field.json_name}", "must be positive. Omit it for the default."
+    if config.kubernetes.HasField("run_as_user") and not config.kubernetes.run_as_user:
+        yield "Kubernetes.RunAsUser", "cannot be root. Omit it to run images as their own user."
     if not 5 <= (config.transfer.part_size_mib or 5) <= 5120:
         yield "Transfer.PartSizeMiB", "must be from 5 to 5120, as S3 requires."

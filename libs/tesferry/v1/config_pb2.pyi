@@ -505,12 +505,36 @@ class KubernetesConfig(_message.Message):
     WORKER_IMAGE_FIELD_NUMBER: _builtins.int
     STORAGE_FIELD_NUMBER: _builtins.int
     FORBIDDEN_PATH_PREFIXES_FIELD_NUMBER: _builtins.int
+    WORKER_POD_TEMPLATE_FIELD_NUMBER: _builtins.int
+    EXECUTOR_POD_TEMPLATE_FIELD_NUMBER: _builtins.int
+    RUN_AS_USER_FIELD_NUMBER: _builtins.int
+    START_TIMEOUT_FIELD_NUMBER: _builtins.int
+    RECORD_TTL_FIELD_NUMBER: _builtins.int
+    SWEEP_INTERVAL_FIELD_NUMBER: _builtins.int
+    VERIFIER_ADDRESS_FIELD_NUMBER: _builtins.int
+    CLIENT_TLS_SECRET_FIELD_NUMBER: _builtins.int
+    SIDECAR_FIELD_NUMBER: _builtins.int
+    DEFAULT_DISK_GB_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The namespace of tasks' objects when `JobsNamespace` is empty."""
     jobs_namespace: _builtins.str
     """The namespace of tasks' objects."""
     worker_image: _builtins.str
-    """The tesferry image that workers and their sidecars run."""
+    """The tesferry image that workers and their sidecars run. By default, the
+    variable TESFERRY_IMAGE, which the manifests set to the planner's own image.
+    """
+    run_as_user: _builtins.int
+    """Runs workers and executors under this one user and group id, within the
+    `restricted` Pod security standard. By default images run as their own user.
+    """
+    verifier_address: _builtins.str
+    """Where workers find the verifier. Default `verifier.tesferry.svc:7443`."""
+    client_tls_secret: _builtins.str
+    """The Secret with `ca.crt`, `tls.crt` and `tls.key` that workers call the
+    verifier with. Default `tesferry-client-tls`.
+    """
+    default_disk_gb: _builtins.int
+    """`{{.DiskGb}}` for a task that asks for no disk. Default 10."""
     @_builtins.property
     def storage(self) -> Global___StorageConfig:
         """Volumes and mounts."""
@@ -518,6 +542,34 @@ class KubernetesConfig(_message.Message):
     @_builtins.property
     def forbidden_path_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Container paths that no task may mount at, below or above, in any runtime."""
+
+    @_builtins.property
+    def worker_pod_template(self) -> _struct_pb2.Struct:
+        """A native PodTemplateSpec that worker Pods are built on. An init container
+        named `transfer` is the base of the sidecar.
+        """
+
+    @_builtins.property
+    def executor_pod_template(self) -> _struct_pb2.Struct:
+        """A native PodTemplateSpec that executor Pods are built on."""
+
+    @_builtins.property
+    def start_timeout(self) -> _duration_pb2.Duration:
+        """How long a Pod may take to be scheduled, pull its image and start, and how
+        long a worker waits for a service that is silent. Default 10m.
+        """
+
+    @_builtins.property
+    def record_ttl(self) -> _duration_pb2.Duration:
+        """How long an ended task's record is kept if no caller releases it. Default 24h."""
+
+    @_builtins.property
+    def sweep_interval(self) -> _duration_pb2.Duration:
+        """Time between two sweeps by one planner. Default 30s."""
+
+    @_builtins.property
+    def sidecar(self) -> Global___SidecarConfig:
+        """What the transfer sidecar alone is given."""
 
     def __init__(
         self,
@@ -527,14 +579,81 @@ class KubernetesConfig(_message.Message):
         worker_image: _builtins.str = ...,
         storage: Global___StorageConfig | None = ...,
         forbidden_path_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        worker_pod_template: _struct_pb2.Struct | None = ...,
+        executor_pod_template: _struct_pb2.Struct | None = ...,
+        run_as_user: _builtins.int | None = ...,
+        start_timeout: _duration_pb2.Duration | None = ...,
+        record_ttl: _duration_pb2.Duration | None = ...,
+        sweep_interval: _duration_pb2.Duration | None = ...,
+        verifier_address: _builtins.str = ...,
+        client_tls_secret: _builtins.str = ...,
+        sidecar: Global___SidecarConfig | None = ...,
+        default_disk_gb: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["storage", b"storage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forbidden_path_prefixes", b"forbidden_path_prefixes", "jobs_namespace", b"jobs_namespace", "namespace", b"namespace", "storage", b"storage", "worker_image", b"worker_image"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "client_tls_secret", b"client_tls_secret", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "forbidden_path_prefixes", b"forbidden_path_prefixes", "jobs_namespace", b"jobs_namespace", "namespace", b"namespace", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "verifier_address", b"verifier_address", "worker_image", b"worker_image", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__default_disk_gb: _TypeAlias = _typing.Literal["default_disk_gb"]  # noqa: Y015
+    _WhichOneofArgType__default_disk_gb: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb"]  # noqa: Y015
+    _WhichOneofReturnType__run_as_user: _TypeAlias = _typing.Literal["run_as_user"]  # noqa: Y015
+    _WhichOneofArgType__run_as_user: _TypeAlias = _typing.Literal["_run_as_user", b"_run_as_user"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_disk_gb) -> _WhichOneofReturnType__default_disk_gb | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run_as_user) -> _WhichOneofReturnType__run_as_user | None: ...
+
+Global___KubernetesConfig: _TypeAlias = KubernetesConfig  # noqa: Y015
+
+@_typing.final
+class SidecarConfig(_message.Message):
+    """What the transfer sidecar alone is given. Secrets and claims are in the tasks'
+    namespace. A Secret that is named here must exist; a default one need not.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_SECRET_FIELD_NUMBER: _builtins.int
+    AWS_SECRET_FIELD_NUMBER: _builtins.int
+    NETRC_SECRET_FIELD_NUMBER: _builtins.int
+    FTP_SECRET_FIELD_NUMBER: _builtins.int
+    FTP_HOSTS_FIELD_NUMBER: _builtins.int
+    TRANSFER_CLAIM_FIELD_NUMBER: _builtins.int
+    keys_secret: _builtins.str
+    """The Secret whose `config.yaml` has the `Key` and `Secret` of GenericS3
+    entries. Default `tesferry-keys`.
+    """
+    aws_secret: _builtins.str
+    """The Secret with the AWS files `config` and `credentials`. Default `aws-secret`."""
+    netrc_secret: _builtins.str
+    """The Secret with a `.netrc`. The variable NETRC_SECRET_NAME overrides it."""
+    ftp_secret: _builtins.str
+    """The Secret with the FTP `username` and `password`. Default `ftp-secret`."""
+    ftp_hosts: _builtins.str
+    """The hosts that may be sent that login, separated by commas. The variable
+    TESK_FTP_HOSTS overrides it.
+    """
+    transfer_claim: _builtins.str
+    """The claim behind `file:` URLs, mounted at `SharedVolume.ContainerBasePath`.
+    The variable TRANSFER_PVC_NAME overrides it.
+    """
+    def __init__(
+        self,
+        *,
+        keys_secret: _builtins.str = ...,
+        aws_secret: _builtins.str = ...,
+        netrc_secret: _builtins.str = ...,
+        ftp_secret: _builtins.str = ...,
+        ftp_hosts: _builtins.str = ...,
+        transfer_claim: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aws_secret", b"aws_secret", "ftp_hosts", b"ftp_hosts", "ftp_secret", b"ftp_secret", "keys_secret", b"keys_secret", "netrc_secret", b"netrc_secret", "transfer_claim", b"transfer_claim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___KubernetesConfig: _TypeAlias = KubernetesConfig  # noqa: Y015
+Global___SidecarConfig: _TypeAlias = SidecarConfig  # noqa: Y015
 
 @_typing.final
 class StorageConfig(_message.Message):

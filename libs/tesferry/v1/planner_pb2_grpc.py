@@ -26,8 +26,18 @@ if _version_not_supported:
 
 
 class PlannerStub:
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     def __init__(self, channel):
@@ -41,11 +51,51 @@ class PlannerStub:
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.PlanRequest.SerializeToString,
                 response_deserializer=tesferry_dot_v1_dot_planner__pb2.PlanResponse.FromString,
                 _registered_method=True)
+        self.SubmitTask = channel.stream_unary(
+                '/tesferry.v1.Planner/SubmitTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.FromString,
+                _registered_method=True)
+        self.ListTasks = channel.unary_unary(
+                '/tesferry.v1.Planner/ListTasks',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.ListTasksRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.ListTasksResponse.FromString,
+                _registered_method=True)
+        self.GetTask = channel.unary_stream(
+                '/tesferry.v1.Planner/GetTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.GetTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.GetTaskResponse.FromString,
+                _registered_method=True)
+        self.WatchTask = channel.unary_stream(
+                '/tesferry.v1.Planner/WatchTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.FromString,
+                _registered_method=True)
+        self.CancelTask = channel.unary_unary(
+                '/tesferry.v1.Planner/CancelTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.FromString,
+                _registered_method=True)
+        self.ReleaseTask = channel.unary_unary(
+                '/tesferry.v1.Planner/ReleaseTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.ReleaseTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.ReleaseTaskResponse.FromString,
+                _registered_method=True)
 
 
 class PlannerServicer:
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     def Plan(self, request_iterator, context):
@@ -62,6 +112,89 @@ class PlannerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitTask(self, request_iterator, context):
+        """Plans a task, checks its claims, and starts its worker. A call that fails
+        leaves no object behind.
+
+        Repeating the call with the same task starts nothing and returns its status,
+        until the task is released. After that, its id is free again.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details |
+        | A different task has this id, or another's object has a name that it needs | ALREADY_EXISTS | Choose another id |
+        | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
+        | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
+        | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTasks(self, request, context):
+        """Lists the tasks that are not released, in no set order. It changes nothing.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The page token is unknown or has expired | FAILED_PRECONDITION | Start again without one |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTask(self, request, context):
+        """Returns a task's status, and the task with its log so far. Repeating the
+        call gives the same answer once the task has ended.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchTask(self, request, context):
+        """Sends a task's status now, after each change, and at least every 10 seconds,
+        and ends after the status that has `end_time`. `GetTask` then returns the
+        final log. Cancelling the call leaves the task running, and repeating it
+        starts from the present status.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        | The stream ends before the task does | any | Repeat the call |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelTask(self, request, context):
+        """Asks a task to stop, and returns without waiting. The task is CANCELING
+        until its work has stopped, and then CANCELED. A task that has ended stays
+        as it is, so repeating the call changes nothing.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseTask(self, request, context):
+        """Deletes an ended task's record and all that it still owns. Store its final
+        log first. A task that is already gone is a success.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The task has not ended | FAILED_PRECONDITION | Watch it to its end, or cancel it |
+        | Its workspace is still being removed | UNAVAILABLE | Repeat the call, or leave the rest to the planner |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PlannerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -69,6 +202,36 @@ def add_PlannerServicer_to_server(servicer, server):
                     servicer.Plan,
                     request_deserializer=tesferry_dot_v1_dot_planner__pb2.PlanRequest.FromString,
                     response_serializer=tesferry_dot_v1_dot_planner__pb2.PlanResponse.SerializeToString,
+            ),
+            'SubmitTask': grpc.stream_unary_rpc_method_handler(
+                    servicer.SubmitTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.SerializeToString,
+            ),
+            'ListTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTasks,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.ListTasksRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.ListTasksResponse.SerializeToString,
+            ),
+            'GetTask': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.GetTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.GetTaskResponse.SerializeToString,
+            ),
+            'WatchTask': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.SerializeToString,
+            ),
+            'CancelTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.SerializeToString,
+            ),
+            'ReleaseTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.ReleaseTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.ReleaseTaskResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -79,8 +242,18 @@ def add_PlannerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Planner:
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     @staticmethod
@@ -100,6 +273,168 @@ class Planner:
             '/tesferry.v1.Planner/Plan',
             tesferry_dot_v1_dot_planner__pb2.PlanRequest.SerializeToString,
             tesferry_dot_v1_dot_planner__pb2.PlanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitTask(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tesferry.v1.Planner/SubmitTask',
+            tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tesferry.v1.Planner/ListTasks',
+            tesferry_dot_v1_dot_planner__pb2.ListTasksRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.ListTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tesferry.v1.Planner/GetTask',
+            tesferry_dot_v1_dot_planner__pb2.GetTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.GetTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tesferry.v1.Planner/WatchTask',
+            tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tesferry.v1.Planner/CancelTask',
+            tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tesferry.v1.Planner/ReleaseTask',
+            tesferry_dot_v1_dot_planner__pb2.ReleaseTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.ReleaseTaskResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,8 +27,18 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PlannerStub:
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     @_typing.overload
@@ -45,11 +55,80 @@ class PlannerStub:
     | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details; all are listed at once |
     | The last request has `more` set | INVALID_ARGUMENT | Send the whole task again |
     """
+    SubmitTask: _grpc.StreamUnaryMultiCallable[_planner_pb2.SubmitTaskRequest, _planner_pb2.SubmitTaskResponse]
+    """Plans a task, checks its claims, and starts its worker. A call that fails
+    leaves no object behind.
+
+    Repeating the call with the same task starts nothing and returns its status,
+    until the task is released. After that, its id is free again.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details |
+    | A different task has this id, or another's object has a name that it needs | ALREADY_EXISTS | Choose another id |
+    | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
+    | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
+    | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+    """
+    ListTasks: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]
+    """Lists the tasks that are not released, in no set order. It changes nothing.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The page token is unknown or has expired | FAILED_PRECONDITION | Start again without one |
+    """
+    GetTask: _grpc.UnaryStreamMultiCallable[_planner_pb2.GetTaskRequest, _planner_pb2.GetTaskResponse]
+    """Returns a task's status, and the task with its log so far. Repeating the
+    call gives the same answer once the task has ended.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    WatchTask: _grpc.UnaryStreamMultiCallable[_planner_pb2.WatchTaskRequest, _planner_pb2.WatchTaskResponse]
+    """Sends a task's status now, after each change, and at least every 10 seconds,
+    and ends after the status that has `end_time`. `GetTask` then returns the
+    final log. Cancelling the call leaves the task running, and repeating it
+    starts from the present status.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    | The stream ends before the task does | any | Repeat the call |
+    """
+    CancelTask: _grpc.UnaryUnaryMultiCallable[_planner_pb2.CancelTaskRequest, _planner_pb2.CancelTaskResponse]
+    """Asks a task to stop, and returns without waiting. The task is CANCELING
+    until its work has stopped, and then CANCELED. A task that has ended stays
+    as it is, so repeating the call changes nothing.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    ReleaseTask: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ReleaseTaskRequest, _planner_pb2.ReleaseTaskResponse]
+    """Deletes an ended task's record and all that it still owns. Store its final
+    log first. A task that is already gone is a success.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The task has not ended | FAILED_PRECONDITION | Watch it to its end, or cancel it |
+    | Its workspace is still being removed | UNAVAILABLE | Repeat the call, or leave the rest to the planner |
+    """
 
 @_typing.type_check_only
 class PlannerAsyncStub(PlannerStub):
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -63,10 +142,79 @@ class PlannerAsyncStub(PlannerStub):
     | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details; all are listed at once |
     | The last request has `more` set | INVALID_ARGUMENT | Send the whole task again |
     """
+    SubmitTask: _aio.StreamUnaryMultiCallable[_planner_pb2.SubmitTaskRequest, _planner_pb2.SubmitTaskResponse]  # type: ignore[assignment]
+    """Plans a task, checks its claims, and starts its worker. A call that fails
+    leaves no object behind.
+
+    Repeating the call with the same task starts nothing and returns its status,
+    until the task is released. After that, its id is free again.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details |
+    | A different task has this id, or another's object has a name that it needs | ALREADY_EXISTS | Choose another id |
+    | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
+    | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
+    | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+    """
+    ListTasks: _aio.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]  # type: ignore[assignment]
+    """Lists the tasks that are not released, in no set order. It changes nothing.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The page token is unknown or has expired | FAILED_PRECONDITION | Start again without one |
+    """
+    GetTask: _aio.UnaryStreamMultiCallable[_planner_pb2.GetTaskRequest, _planner_pb2.GetTaskResponse]  # type: ignore[assignment]
+    """Returns a task's status, and the task with its log so far. Repeating the
+    call gives the same answer once the task has ended.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    WatchTask: _aio.UnaryStreamMultiCallable[_planner_pb2.WatchTaskRequest, _planner_pb2.WatchTaskResponse]  # type: ignore[assignment]
+    """Sends a task's status now, after each change, and at least every 10 seconds,
+    and ends after the status that has `end_time`. `GetTask` then returns the
+    final log. Cancelling the call leaves the task running, and repeating it
+    starts from the present status.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    | The stream ends before the task does | any | Repeat the call |
+    """
+    CancelTask: _aio.UnaryUnaryMultiCallable[_planner_pb2.CancelTaskRequest, _planner_pb2.CancelTaskResponse]  # type: ignore[assignment]
+    """Asks a task to stop, and returns without waiting. The task is CANCELING
+    until its work has stopped, and then CANCELED. A task that has ended stays
+    as it is, so repeating the call changes nothing.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    ReleaseTask: _aio.UnaryUnaryMultiCallable[_planner_pb2.ReleaseTaskRequest, _planner_pb2.ReleaseTaskResponse]  # type: ignore[assignment]
+    """Deletes an ended task's record and all that it still owns. Store its final
+    log first. A task that is already gone is a success.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The task has not ended | FAILED_PRECONDITION | Watch it to its end, or cancel it |
+    | Its workspace is still being removed | UNAVAILABLE | Repeat the call, or leave the rest to the planner |
+    """
 
 class PlannerServicer(metaclass=_abc_1.ABCMeta):
-    """Turns tasks into storage plans. It holds no store credentials and reads no
-    worker path.
+    """Turns tasks into storage plans, and runs them on Kubernetes. It holds no store
+    credentials and reads no worker path.
+
+    A submitted task lives in Kubernetes objects alone, so any replica answers for
+    it. These errors can end every call but `Plan`:
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The planner has no cluster, or no `Kubernetes.JobsNamespace` | FAILED_PRECONDITION | The operator gives it both |
+    | The planner lacks a permission | PERMISSION_DENIED | The operator grants the one that is named |
+    | The cluster is unreachable or busy | UNAVAILABLE | Repeat the call |
+    | A later release stored the task | FAILED_PRECONDITION | Ask a planner of that release |
     """
 
     @_abc_1.abstractmethod
@@ -83,6 +231,101 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         |---|---|---|
         | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details; all are listed at once |
         | The last request has `more` set | INVALID_ARGUMENT | Send the whole task again |
+        """
+
+    @_abc_1.abstractmethod
+    def SubmitTask(
+        self,
+        request_iterator: _MaybeAsyncIterator[_planner_pb2.SubmitTaskRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.SubmitTaskResponse, _abc.Awaitable[_planner_pb2.SubmitTaskResponse]]:
+        """Plans a task, checks its claims, and starts its worker. A call that fails
+        leaves no object behind.
+
+        Repeating the call with the same task starts nothing and returns its status,
+        until the task is released. After that, its id is free again.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The task breaks rules or limits | INVALID_ARGUMENT | Correct the fields in the details |
+        | A different task has this id, or another's object has a name that it needs | ALREADY_EXISTS | Choose another id |
+        | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
+        | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
+        | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+        """
+
+    @_abc_1.abstractmethod
+    def ListTasks(
+        self,
+        request: _planner_pb2.ListTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.ListTasksResponse, _abc.Awaitable[_planner_pb2.ListTasksResponse]]:
+        """Lists the tasks that are not released, in no set order. It changes nothing.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The page token is unknown or has expired | FAILED_PRECONDITION | Start again without one |
+        """
+
+    @_abc_1.abstractmethod
+    def GetTask(
+        self,
+        request: _planner_pb2.GetTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_planner_pb2.GetTaskResponse], _abc.AsyncIterator[_planner_pb2.GetTaskResponse]]:
+        """Returns a task's status, and the task with its log so far. Repeating the
+        call gives the same answer once the task has ended.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+
+    @_abc_1.abstractmethod
+    def WatchTask(
+        self,
+        request: _planner_pb2.WatchTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_planner_pb2.WatchTaskResponse], _abc.AsyncIterator[_planner_pb2.WatchTaskResponse]]:
+        """Sends a task's status now, after each change, and at least every 10 seconds,
+        and ends after the status that has `end_time`. `GetTask` then returns the
+        final log. Cancelling the call leaves the task running, and repeating it
+        starts from the present status.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        | The stream ends before the task does | any | Repeat the call |
+        """
+
+    @_abc_1.abstractmethod
+    def CancelTask(
+        self,
+        request: _planner_pb2.CancelTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.CancelTaskResponse, _abc.Awaitable[_planner_pb2.CancelTaskResponse]]:
+        """Asks a task to stop, and returns without waiting. The task is CANCELING
+        until its work has stopped, and then CANCELED. A task that has ended stays
+        as it is, so repeating the call changes nothing.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+
+    @_abc_1.abstractmethod
+    def ReleaseTask(
+        self,
+        request: _planner_pb2.ReleaseTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.ReleaseTaskResponse, _abc.Awaitable[_planner_pb2.ReleaseTaskResponse]]:
+        """Deletes an ended task's record and all that it still owns. Store its final
+        log first. A task that is already gone is a success.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The task has not ended | FAILED_PRECONDITION | Watch it to its end, or cancel it |
+        | Its workspace is still being removed | UNAVAILABLE | Repeat the call, or leave the rest to the planner |
         """
 
 def add_PlannerServicer_to_server(servicer: PlannerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

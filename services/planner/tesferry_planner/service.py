@@ -1,5 +1,6 @@
 """The Planner gRPC service."""
 
+import threading
 from collections.abc import Iterator
 
 import grpc
@@ -9,8 +10,24 @@ from tesferry import limits, parts
 from tesferry.errors import InvalidError
 from tesferry.v1 import planner_pb2_grpc
 from tesferry.v1.config_pb2 import Config
-from tesferry.v1.planner_pb2 import PlanRequest, PlanResponse
+from tesferry.v1.planner_pb2 import (
+    CancelTaskRequest,
+    CancelTaskResponse,
+    GetTaskRequest,
+    GetTaskResponse,
+    ListTasksRequest,
+    ListTasksResponse,
+    PlanRequest,
+    PlanResponse,
+    ReleaseTaskRequest,
+    ReleaseTaskResponse,
+    SubmitTaskRequest,
+    SubmitTaskResponse,
+    WatchTaskRequest,
+    WatchTaskResponse,
+)
 from tesferry_planner import metrics
+from tesferry_planner.cluster.tasks import Tasks
 from tesferry_planner.planning import check_config, plan_task
 
 log = structlog.get_logger()
@@ -25,18 +42,23 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         for warning in check_config(config).warnings:
             log.warning("a mounted route is unused", cause=warning)
         self._config = config
+        self._tasks = Tasks(config)
 
     def add_to(self, server: grpc.Server) -> None:
         planner_pb2_grpc.add_PlannerServicer_to_server(self, server)
 
+    def start_sweeping(self) -> None:
+        """For a planner that stays up, and not one that is embedded in a command."""
+        threading.Thread(target=self._tasks.keep_sweeping, name="sweep", daemon=True).start()
+
     def close(self) -> None:
-        """Planning holds no thread or connection."""
+        self._tasks.close()
 
     def Plan(
         self, request_iterator: Iterator[PlanRequest], context: grpc.ServicerContext
     ) -> Iterator[PlanResponse]:
         request = parts.merge(request_iterator)
-        structlog.contextvars.bind_contextvars(task_id=request.task.id[: limits.TASK_ID_CHARS])
+        _bound(request.task.id)
         try:
             with metrics.PLAN_SECONDS.time():
                 plan = plan_task(request.task, self._config, can_bind=request.can_bind)
@@ -46,3 +68,43 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         metrics.PLANS.labels("planned").inc()
         log.info("planned", inputs=len(plan.inputs), outputs=len(plan.outputs))
         yield from parts.split(PlanResponse(plan=plan))
+
+    def SubmitTask(
+        self, request_iterator: Iterator[SubmitTaskRequest], context: grpc.ServicerContext
+    ) -> SubmitTaskResponse:
+        task = parts.merge(request_iterator).task
+        _bound(task.id)
+        return SubmitTaskResponse(status=self._tasks.submit(task))
+
+    def ListTasks(
+        self, request: ListTasksRequest, context: grpc.ServicerContext
+    ) -> ListTasksResponse:
+        return self._tasks.page(request.page_size, request.page_token)
+
+    def GetTask(
+        self, request: GetTaskRequest, context: grpc.ServicerContext
+    ) -> Iterator[GetTaskResponse]:
+        yield from parts.split(self._tasks.get(_bound(request.task_id)))
+
+    def WatchTask(
+        self, request: WatchTaskRequest, context: grpc.ServicerContext
+    ) -> Iterator[WatchTaskResponse]:
+        for status in self._tasks.watch(_bound(request.task_id)):
+            yield WatchTaskResponse(status=status)
+
+    def CancelTask(
+        self, request: CancelTaskRequest, context: grpc.ServicerContext
+    ) -> CancelTaskResponse:
+        return CancelTaskResponse(status=self._tasks.cancel(_bound(request.task_id)))
+
+    def ReleaseTask(
+        self, request: ReleaseTaskRequest, context: grpc.ServicerContext
+    ) -> ReleaseTaskResponse:
+        self._tasks.release(_bound(request.task_id))
+        return ReleaseTaskResponse()
+
+
+def _bound(task_id: str) -> str:
+    """The id, which every later log line of this call carries."""
+    structlog.contextvars.bind_contextvars(task_id=task_id[: limits.TASK_ID_CHARS])
+    return task_id

@@ -1,0 +1,1 @@
+"""Runs tasks on Kubernetes. Only `api` imports its client, and manifests are plain data."""
