@@ -9,6 +9,12 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 
+def endpoint_url(entry: GenericS3) -> str:
+    """The entry's endpoint with its scheme, or "" if it has none."""
+    bare = entry.endpoint and "://" not in entry.endpoint
+    return f"https://{entry.endpoint}" if bare else entry.endpoint
+
+
 def session_for(entry: GenericS3) -> "Session":
     """A new session, which reads the environment and the AWS files afresh."""
     import boto3  # Slow to import, and a task without S3 never needs it.
@@ -26,12 +32,9 @@ def s3_client(
     """A client that makes each request once: its caller decides when to ask again."""
     from botocore.config import Config
 
-    endpoint = entry.endpoint
-    if endpoint and "://" not in endpoint:
-        endpoint = f"https://{endpoint}"
     return session.client(
         "s3",
-        endpoint_url=endpoint or None,
+        endpoint_url=endpoint_url(entry) or None,
         config=Config(
             connect_timeout=timeout,
             read_timeout=timeout,

@@ -3,8 +3,6 @@
 import base64
 import hashlib
 
-from awscrt import checksums
-
 from tesferry.limits import MIB
 from tesferry.v1.receipt_pb2 import Digest
 
@@ -16,13 +14,16 @@ class Digester:
     """Takes a file's bytes in order. MD5 is slow, so only a small file gets one."""
 
     def __init__(self, expected_size: int) -> None:
+        from awscrt.checksums import crc64nvme  # Slow to load, and only mounted outputs need it.
+
+        self._crc64nvme = crc64nvme
         self._size = 0
         self._crc = 0
         self._md5 = hashlib.md5(usedforsecurity=False) if expected_size <= _MD5_UP_TO else None
 
     def update(self, chunk: bytes) -> None:
         self._size += len(chunk)
-        self._crc = checksums.crc64nvme(chunk, self._crc)
+        self._crc = self._crc64nvme(chunk, self._crc)
         if self._md5:
             self._md5.update(chunk)
 

@@ -19,6 +19,7 @@ from tesferry.v1.failure_pb2 import Reason
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRAVERSE = _DIRECTORY | getattr(os, "O_PATH", 0)
+_RECENT_DIRECTORIES = 4
 _BEYOND_REACH = "leads outside the files that the task was given"
 _REMEDIES = {
     errno.ENOENT: (Reason.REASON_NOT_FOUND, "Check the name."),
@@ -77,8 +78,11 @@ class Root:
         self._seen_as = (path, os.path.realpath(path), *seen_as)
         self._reach = reach
         self._grafts: dict[str, tuple[Root, str]] = {}
+        self._recent: dict[str, _Directory] = {}
         try:
-            self._fd = os.open(path, _TRAVERSE & ~os.O_NOFOLLOW) if fd is None else fd
+            self._top = _Directory(
+                os.open(path, _TRAVERSE & ~os.O_NOFOLLOW) if fd is None else fd, ()
+            )
         except OSError as error:
             raise from_os_error(error, path) from None
 
@@ -89,14 +93,15 @@ class Root:
         self.close()
 
     def close(self) -> None:
-        os.close(self._fd)
+        for directory in (self._top, *self._recent.values()):
+            directory.close()
 
     def subdirectory(
         self, path: str, *, create: bool = False, seen_as: Sequence[str] = ()
     ) -> "Root":
         """A root below this one, reached through no link at all."""
         with (
-            Root(self.path, reach=(), fd=os.dup(self._fd)) as strict,
+            Root(self.path, reach=(), fd=os.dup(self.fileno())) as strict,
             strict.locate(f"{path}/.", parents=0o755 if create else None) as place,
         ):
             fd = os.dup(place.directory)
@@ -115,11 +120,23 @@ class Root:
         `follow` resolves a link in the last component too. `parents` is the exact mode with
         which to create missing parents.
         """
+        parent, _, name = path.rpartition("/")
         walk = _Walk(self, path, parents)
+        is_plain = name not in ("", ".", "..") and not self._grafts
         try:
-            yield walk.finish(follow)
+            if is_plain and (known := self._recent.get(parent)):
+                walk.resume(known, name)
+            place = walk.finish(follow)
+            if is_plain and not (known or walk.links):
+                if len(self._recent) >= _RECENT_DIRECTORIES:
+                    self._recent = {}
+                self._recent[parent] = walk.at
+            yield place
+        except BaseException:
+            self._recent = {}  # The directory may be gone or stale.
+            raise
         finally:
-            walk.leave()
+            del walk.at  # An error's traceback keeps the walk, and must not keep its descriptor.
 
     def open(self, path: str, flags: int = os.O_RDONLY, mode: int = 0o666) -> int:
         """A descriptor of a regular file. A device, socket or pipe is refused unopened."""
@@ -160,7 +177,7 @@ class Root:
             pass
 
     def fileno(self) -> int:
-        return self._fd
+        return self._top.fd
 
 
 def require_regular(status: os.stat_result) -> None:
@@ -188,18 +205,36 @@ def _kind(entry: os.DirEntry[str]) -> int:
     return stat.S_IFREG if entry.is_file() else stat.S_IFDIR if entry.is_dir() else 0
 
 
+class _Directory:
+    """A descriptor that threads share. It is closed when the last of them lets go of it."""
+
+    def __init__(self, fd: int, components: tuple[str, ...]) -> None:
+        self.fd = fd
+        self.components = components
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    __del__ = close
+
+
 class _Walk:
     """One resolution of a path. It holds a single descriptor, so `..` starts again at the root."""
 
     def __init__(self, root: Root, path: str, parents: int | None) -> None:
+        self.at = root._top
+        self.links: list[str] = []
         self._root = root
         self._reach = root._reach
         self._parents = parents
-        self._fd = root.fileno()
-        self._behind: list[str] = []
         self._ahead = _reversed_components(path)
-        self._links: list[str] = []
         self._in_link = len(self._ahead) + 1  # With this many or more ahead, a link is being read.
+
+    def resume(self, parent: _Directory, name: str) -> None:
+        """Skip to the last component, in a parent that an earlier walk reached through no link."""
+        self.at, self._ahead = parent, [name]
 
     def finish(self, follow: bool) -> Place:
         while True:
@@ -215,19 +250,14 @@ class _Walk:
                 if status and stat.S_ISLNK(status.st_mode):
                     self._follow(name)
                     continue
-                path = "/".join(self._behind if name == "." else [*self._behind, name])
-                if self._links and not any(paths.contains(at, f"/{path}") for at in self._reach):
+                path = "/".join(self.at.components if name == "." else (*self.at.components, name))
+                if self.links and not any(paths.contains(at, f"/{path}") for at in self._reach):
                     raise self._unsafe(_BEYOND_REACH)
-                return Place(self._fd, name, self._root.path, path, status)
-
-    def leave(self) -> None:
-        if self._fd != self._root.fileno():
-            os.close(self._fd)
-        self._fd = self._root.fileno()
+                return Place(self.at.fd, name, self._root.path, path, status)
 
     def _status(self, name: str) -> os.stat_result | None:
         try:
-            return os.stat(name, dir_fd=self._fd, follow_symlinks=False)
+            return os.stat(name, dir_fd=self.at.fd, follow_symlinks=False)
         except FileNotFoundError:
             self._refuse_dangling()
             return None
@@ -236,7 +266,7 @@ class _Walk:
         if name == ".":
             return
         try:
-            fd = os.open(name, _TRAVERSE, dir_fd=self._fd)
+            fd = os.open(name, _TRAVERSE, dir_fd=self.at.fd)
         except FileNotFoundError:
             self._refuse_dangling()
             if self._parents is None:
@@ -248,26 +278,24 @@ class _Walk:
                 raise
             self._follow(name)
             return
-        self.leave()
-        self._fd = fd
-        self._behind.append(name)
+        self.at = _Directory(fd, (*self.at.components, name))
 
     def _create(self, name: str, mode: int) -> int:
         try:
-            os.mkdir(name, 0o755, dir_fd=self._fd)
+            os.mkdir(name, 0o755, dir_fd=self.at.fd)
         except FileExistsError:
-            return os.open(name, _TRAVERSE, dir_fd=self._fd)
-        fd = os.open(name, _DIRECTORY, dir_fd=self._fd)
+            return os.open(name, _TRAVERSE, dir_fd=self.at.fd)
+        fd = os.open(name, _DIRECTORY, dir_fd=self.at.fd)
         with suppress(OSError):  # Some drivers have no chmod, and give every directory one mode.
             os.fchmod(fd, mode | (os.fstat(fd).st_mode & stat.S_ISGID))
         return fd
 
     def _follow(self, name: str) -> None:
-        target = os.readlink(name, dir_fd=self._fd)
-        self._links.append(target)
+        target = os.readlink(name, dir_fd=self.at.fd)
+        self.links.append(target)
         if not self._reach:
             raise self._unsafe(_BEYOND_REACH)
-        if len(self._links) > limits.LINK_HOPS:
+        if len(self.links) > limits.LINK_HOPS:
             raise self._unsafe("is part of a loop")
         self._in_link = min(self._in_link, len(self._ahead))
         if target.startswith("/"):
@@ -280,25 +308,23 @@ class _Walk:
         self._ahead += _reversed_components(target)
 
     def _cross_graft(self, name: str) -> bool:
-        graft = self._root._grafts.get("/".join([*self._behind, name]))
+        graft = self._root._grafts.get("/".join([*self.at.components, name]))
         if graft is None:
             return False
         if ".." in self._ahead:
             raise self._unsafe("leads through a bound input and out again")
-        self._restart([])
         self._root, source = graft
-        self._fd = self._root.fileno()
+        self._restart([])
         self._ahead += _reversed_components(source)
         return True
 
     def _go_up(self) -> None:
-        if not self._behind:
+        if not self.at.components:
             raise self._unsafe(f"leads outside {quoted(self._root.path)}")
-        self._restart(self._behind[:-1])
+        self._restart(self.at.components[:-1])
 
-    def _restart(self, components: list[str]) -> None:
-        self.leave()
-        self._behind = []
+    def _restart(self, components: Sequence[str]) -> None:
+        self.at = self._root._top
         self._ahead += reversed(components)
 
     def _refuse_dangling(self) -> None:
@@ -306,7 +332,7 @@ class _Walk:
             raise self._unsafe("leads to nothing that the task can read")
 
     def _unsafe(self, problem: str) -> StorageError:
-        what = f"the link to {quoted(self._links[-1])}" if self._links else "the path"
+        what = f"the link to {quoted(self.links[-1])}" if self.links else "the path"
         return StorageError(
             Reason.REASON_UNSAFE_PATH, f"{what} {problem}. Put the file itself in its place."
         )

@@ -1,15 +1,13 @@
 """The `tesferry` command: finds a subcommand, and turns its errors into exit codes."""
 
 import logging
-import os
 import sys
-from contextlib import suppress
 from importlib import import_module
 
 import click
 
 # Each is the function of that name in the module of that name, imported only when it is used.
-COMMANDS = ("run", "plan", "stage", "publish", "serve")
+COMMANDS = ("run", "plan", "stage", "publish", "serve", "doctor")
 
 
 class _Commands(click.Group):
@@ -46,13 +44,3 @@ def tesferry(debug: bool) -> None:
     from tesferry.logs import configure_logging
 
     configure_logging(sys.stderr, logging.DEBUG if debug else logging.INFO)
-
-
-def main() -> None:
-    try:
-        tesferry()
-    except SystemExit as ending:
-        with suppress(OSError):
-            sys.stdout.flush()
-        # A normal exit joins every thread, and one may be stuck in a dead mount for good.
-        os._exit(int(ending.code or 0))

@@ -99,7 +99,7 @@ def _check_pattern(entry: PlannedOutput, written: str, findings: Findings) -> in
     """Returns the number of patterns that its braces give."""
     field = f"outputs[{entry.index}]"
     try:
-        alternatives = patterns.alternatives(written) if "{" in written else [written]
+        alternatives = patterns.alternatives(written)
     except InvalidError as error:
         findings.exceed(f"{field}.path", str(error))
         return limits.BRACE_ALTERNATIVES

@@ -15,9 +15,9 @@ from tesferry.v1.transfer_pb2 import PublishOutputsResponse, StageInputsResponse
 from tesferry_transfer import metrics
 from tesferry_transfer.call import Call
 from tesferry_transfer.capacity import Capacity
-from tesferry_transfer.jobs import Schedule
 from tesferry_transfer.plans import check_plan, check_write_roots
 from tesferry_transfer.publishing import Publisher
+from tesferry_transfer.schedule import Schedule
 from tesferry_transfer.staging import Stager
 from tesferry_transfer.stores.selection import Backends, Stores
 from tesferry_transfer.workspaces import Directories

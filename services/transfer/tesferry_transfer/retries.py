@@ -1,5 +1,6 @@
 """The one retry policy: exponential backoff with full jitter, or what the server asks for."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _BACKOFF = tenacity.wait_random_exponential(0.25, max=10)
 _LONGEST_RETRY_AFTER = 60
+_CLEAN_UP_ATTEMPTS = 4
 
 
 class BusyError(StorageError):
@@ -32,32 +34,58 @@ class GaveUpError(StorageError):
     """Every try failed. The caller may repeat its call; an enclosing `retry` does not."""
 
 
-def retry(call: Call, route: Route.ValueType, action: Callable[[], T]) -> T:
-    """Run `action` until it succeeds, fails for good, or has used the configured tries."""
+def retry(
+    call: Call, route: Route.ValueType, action: Callable[[], T], *, cleaning_up: bool = False
+) -> T:
+    """Run `action` until it succeeds, fails for good, or has used the configured tries.
+
+    Cleaning up goes on after the call is cancelled, and so gets only a few quick tries.
+    """
+    try:
+        return _attempt(action)
+    except StorageError as error:
+        if not _may_pass(error):
+            raise
+        # tenacity's bookkeeping would weigh on every small file, so it starts at the first failure.
+        replay = [error]
 
     def attempt() -> T:
-        try:
-            return action()
-        except OSError as error:
-            raise from_os_error(error) from None
+        if replay:
+            raise replay.pop()
+        return _attempt(action)
 
     def note(state: tenacity.RetryCallState) -> None:
+        if not cleaning_up:
+            call.check()
         store = metrics.store_label(route)
         metrics.RETRIES.labels(store).inc()
         call.log.info("trying again", store=store, cause=str(_error_of(state)))
 
+    attempts = _CLEAN_UP_ATTEMPTS if cleaning_up else call.capacity.attempts
     try:
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_attempt(call.capacity.attempts),
-            wait=lambda state: _BACKOFF(state) + getattr(_error_of(state), "retry_after", 0),
+            stop=tenacity.stop_after_attempt(attempts),
+            wait=_BACKOFF if cleaning_up else _as_asked,
             before_sleep=note,
-            sleep=call.sleep,
+            sleep=time.sleep if cleaning_up else call.sleep,
         )(attempt)
     except tenacity.RetryError as exhausted:
         last = exhausted.last_attempt.exception()
         assert isinstance(last, StorageError)
-        raise GaveUpError(last.reason, f"{last} Tried {call.capacity.attempts} times.") from None
+        raise GaveUpError(last.reason, f"{last} Tries made: {attempts}.") from None
+
+
+def _attempt(action: Callable[[], T]) -> T:
+    try:
+        return action()
+    except OSError as error:
+        raise from_os_error(error) from None
+
+
+def _as_asked(state: tenacity.RetryCallState) -> float:
+    error = _error_of(state)
+    return _BACKOFF(state) + (error.retry_after if isinstance(error, BusyError) else 0)
 
 
 def _error_of(state: tenacity.RetryCallState) -> BaseException | None:

@@ -1,18 +1,20 @@
 """HTTP/1.1 requests over kept-alive connections, for every store that speaks HTTP.
 
-This is http.client with a pool, because higher-level clients rewrite request targets, which breaks
-literal keys and signed URLs, cannot be interrupted, and cost twice the time for each small file.
+Python's HTTP clients rewrite request targets, which breaks literal keys and signed URLs. They also
+cannot be interrupted, and cost more for each small file than all the rest of its transfer. So
+http.client only opens connections here, and llhttp parses the answers.
 """
 
 import base64
 import http.client
+import re
 import socket
 import ssl
 import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import cache, lru_cache
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -20,30 +22,14 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
-from tesferry_transfer.retries import BusyError
-from tesferry_transfer.source import CHUNK
+from tesferry_transfer.stores.response import Response as Response
+from tesferry_transfer.stores.response import connection_error
 
 Dial = Callable[[tuple[str, int], float], socket.socket]
 
 # Servers close idle connections, Apache after five seconds.
 _IDLE_SECONDS = 4
-_REASONS = {
-    401: Reason.REASON_ACCESS_DENIED,
-    403: Reason.REASON_ACCESS_DENIED,
-    404: Reason.REASON_NOT_FOUND,
-    410: Reason.REASON_NOT_FOUND,
-    412: Reason.REASON_SOURCE_CHANGED,
-    416: Reason.REASON_SOURCE_CHANGED,
-    507: Reason.REASON_NO_SPACE,
-} | dict.fromkeys((408, 429, 500, 502, 503, 504), Reason.REASON_UNAVAILABLE)
-_REMEDIES = {
-    Reason.REASON_ACCESS_DENIED: "Check the credentials and their permissions.",
-    Reason.REASON_NOT_FOUND: "Check the URL.",
-    Reason.REASON_SOURCE_CHANGED: "The file changed while it was being read.",
-    Reason.REASON_NO_SPACE: "Free some space on the server.",
-    Reason.REASON_UNAVAILABLE: "Try again later.",
-    Reason.REASON_REJECTED: "Check the URL and the server's settings.",
-}
+_SENDABLE_TARGET = re.compile(r"[!-~]+")
 
 
 class Origin(NamedTuple):
@@ -54,43 +40,6 @@ class Origin(NamedTuple):
     ca_file: str | None = None
 
 
-class Response:
-    def __init__(self, raw: http.client.HTTPResponse, origin: Origin) -> None:
-        self._raw = raw
-        self._origin = origin
-        self.status = raw.status
-        self.length = raw.length
-        self.finished = False
-
-    def header(self, name: str) -> str:
-        return self._raw.headers.get(name, "")
-
-    def chunks(self) -> Iterator[bytes]:
-        """The body as it was sent. A body that is cut short raises."""
-        while not self.finished:
-            with _translated(self._origin):
-                chunk = self._raw.read(CHUNK)
-                if not chunk and self._raw.length:
-                    raise http.client.IncompleteRead(b"")
-            self.finished = not chunk or self._raw.length == 0
-            yield chunk
-
-    def body(self, limit: int) -> bytes:
-        """The body, or its start if it is longer than `limit`."""
-        body = b""
-        for chunk in self.chunks():
-            body += chunk
-            if len(body) > limit:
-                break
-        return body
-
-    def error(self, detail: str = "", reason: Reason.ValueType | None = None) -> StorageError:
-        """The error that this response's status stands for."""
-        reason = reason or _REASONS.get(self.status, Reason.REASON_REJECTED)
-        message = f"{self._origin.authority} answered {self.status}{detail}. {_REMEDIES[reason]}"
-        return BusyError(reason, message, self.header("Retry-After"))
-
-
 class Connections:
     """A pool for one process. It honours HTTP_PROXY, HTTPS_PROXY and NO_PROXY."""
 
@@ -98,7 +47,7 @@ class Connections:
         self._timeout = timeout
         self._most_idle = most_idle
         self._dial = dial
-        self._idle: list[tuple[Origin, float, http.client.HTTPConnection]] = []
+        self._idle: list[tuple[Origin, float, socket.socket]] = []
         self._lock = threading.Lock()
         self.proxy_for = lru_cache(256)(_proxy_for)
 
@@ -113,85 +62,110 @@ class Connections:
         *,
         call: Call | None,
     ) -> Iterator[Response]:
-        """Send `target` exactly as given. Cancelling `call` interrupts the exchange."""
-        headers = {"Host": origin.authority, **headers}
+        """Send `target` exactly as given, with a body of the length that `headers` state.
+
+        Cancelling `call` interrupts the exchange.
+        """
         if (proxy := self.proxy_for(origin)) and origin.scheme == "http":
             target = f"http://{origin.authority}{target}"
-            headers |= _proxy_login(proxy)
+            headers = {**headers, **_proxy_login(proxy)}
+        head = _head(method, target, {"Host": origin.authority, **headers})
         connection = self._reuse(origin) or self._connect(origin)
-        with ExitStack() as cleanup:
-            cleanup.callback(connection.close)
-            with ExitStack() as exchange:
-                if call:
-                    exchange.enter_context(call.interruptible(connection.sock))
-                with _translated(origin):
-                    raw = _exchange(connection, method, target, headers, body)
-                exchange.callback(raw.close)
-                response = Response(raw, origin)
+        try:
+            with (
+                call.interruptible(connection) if call else nullcontext(),
+                closing(_exchange(connection, head, body, origin.authority)) as response,
+            ):
                 yield response
-            if response.finished and response.status < 300 and not raw.will_close:
-                if call:
-                    call.check()  # Cancelling may have shut the socket down.
-                cleanup.pop_all()
-                self._keep(origin, connection)
+            if call:
+                call.check()  # Cancelling may have shut the socket down.
+        except BaseException:
+            connection.close()
+            raise
+        if response.leaves_connection_ready and response.status < 300:
+            self._keep(origin, connection)
+        else:
+            connection.close()
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop()[2].close()
 
-    def _reuse(self, origin: Origin) -> http.client.HTTPConnection | None:
+    def _reuse(self, origin: Origin) -> socket.socket | None:
+        now = time.monotonic()
         with self._lock:
-            while self._idle and self._idle[0][1] < time.monotonic():
+            while self._idle and self._idle[0][1] < now:
                 self._idle.pop(0)[2].close()
             for index in reversed(range(len(self._idle))):
                 if self._idle[index][0] == origin:
                     return self._idle.pop(index)[2]
         return None
 
-    def _keep(self, origin: Origin, connection: http.client.HTTPConnection) -> None:
+    def _keep(self, origin: Origin, connection: socket.socket) -> None:
+        idle = origin, time.monotonic() + _IDLE_SECONDS, connection
         with self._lock:
-            self._idle.append((origin, time.monotonic() + _IDLE_SECONDS, connection))
+            self._idle.append(idle)
             if len(self._idle) > self._most_idle:
                 self._idle.pop(0)[2].close()
 
-    def _connect(self, origin: Origin) -> http.client.HTTPConnection:
+    def _connect(self, origin: Origin) -> socket.socket:
+        try:
+            with closing(self._opener(origin)) as opener:
+                opener.connect()
+                connection: socket.socket = opener.sock
+                opener.sock = None
+        except (http.client.InvalidURL, UnicodeError):
+            raise _unsendable() from None
+        except (OSError, http.client.HTTPException) as error:
+            raise connection_error(error, origin.authority) from None
+        return connection
+
+    def _opener(self, origin: Origin) -> http.client.HTTPConnection:
         proxy = self.proxy_for(origin)
         peer = f"{proxy.hostname}:{proxy.port or 80}" if proxy else origin.authority
-        connection: http.client.HTTPConnection
-        with _translated(origin), ExitStack() as cleanup:
-            if origin.scheme == "https":
-                tls = _tls(origin.ca_file)
-                connection = http.client.HTTPSConnection(peer, timeout=self._timeout, context=tls)
-                if proxy:
-                    connection.set_tunnel(origin.authority, headers=_proxy_login(proxy))
-            else:
-                connection = http.client.HTTPConnection(peer, timeout=self._timeout)
-            if not proxy:
-                dial = self._dial
-                connection._create_connection = lambda to, timeout, _: dial(to, timeout)  # type: ignore[attr-defined]
-            cleanup.callback(connection.close)
-            connection.connect()
-            cleanup.pop_all()
-        return connection
+        if origin.scheme == "http":
+            opener = http.client.HTTPConnection(peer, timeout=self._timeout)
+        else:
+            tls = _tls(origin.ca_file)
+            opener = http.client.HTTPSConnection(peer, timeout=self._timeout, context=tls)
+            if proxy:
+                opener.set_tunnel(origin.authority, headers=_proxy_login(proxy))
+        if not proxy:
+            opener._create_connection = lambda to, timeout, _: self._dial(to, timeout)  # type: ignore[attr-defined]
+        return opener
+
+
+def _head(method: str, target: str, headers: Mapping[str, str]) -> bytes:
+    values = "".join(headers.values())
+    if not (_SENDABLE_TARGET.fullmatch(target) and values.isascii() and values.isprintable()):
+        raise _unsendable()
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return f"{method} {target} HTTP/1.1\r\n{lines}\r\n".encode()
 
 
 def _exchange(
-    connection: http.client.HTTPConnection,
-    method: str,
-    target: str,
-    headers: Mapping[str, str],
-    body: bytes | Iterable[bytes] | None,
-) -> http.client.HTTPResponse:
+    connection: socket.socket, head: bytes, body: bytes | Iterable[bytes] | None, server: str
+) -> Response:
     try:
-        connection.request(method, target, body, headers)
-    except (BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
+        connection.sendall(head + body if isinstance(body, bytes) else head)
+        for chunk in () if isinstance(body, bytes | None) else body:
+            connection.sendall(chunk)
+    except OSError as error:
         # A server that refuses an upload may hang up on its body; its answer says why.
-        response = connection.getresponse()
-        if response.status >= 300:
-            return response
-        response.close()
-        raise
-    return connection.getresponse()
+        if not isinstance(error, TimeoutError):
+            if (refusal := Response(connection, server)).status >= 300:
+                return refusal
+            refusal.close()
+        raise connection_error(error, server) from None
+    return Response(connection, server)
+
+
+def _unsendable() -> StorageError:
+    return StorageError(
+        Reason.REASON_REJECTED,
+        "the URL or a header has a bad host or port, or a character that HTTP cannot carry. "
+        "Correct or percent-encode it.",
+    )
 
 
 @cache
@@ -215,29 +189,3 @@ def _proxy_login(proxy: SplitResult) -> dict[str, str]:
 
 def basic_login(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
-
-
-@contextmanager
-def _translated(origin: Origin) -> Iterator[None]:
-    """Only an error's kind is passed on, since its text may repeat the request."""
-    try:
-        yield
-    except ssl.SSLCertVerificationError as error:
-        raise StorageError(
-            Reason.REASON_REJECTED,
-            f"the certificate of {origin.authority} is not trusted: {error.verify_message}. Name "
-            "its CA in AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE for HTTPS.",
-        ) from None
-    except (http.client.InvalidURL, UnicodeError):
-        raise StorageError(
-            Reason.REASON_REJECTED,
-            "the URL has a bad host or port, a space or a control character. Correct or "
-            "percent-encode it.",
-        ) from None
-    except (OSError, http.client.HTTPException) as error:
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        raise StorageError(
-            Reason.REASON_UNAVAILABLE,
-            f"the connection to {origin.authority} failed: {cause}. Check that the server is up "
-            "and reachable.",
-        ) from None

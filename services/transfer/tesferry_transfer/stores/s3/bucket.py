@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
-from tesferry.v1.config_pb2 import GenericS3
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
+from tesferry_transfer.stores.response import Response
 from tesferry_transfer.stores.s3 import signature
-from tesferry_transfer.stores.s3.settings import Addresses, Credentials
-from tesferry_transfer.stores.web import Connections, Response
+from tesferry_transfer.stores.s3.settings import Settings
+from tesferry_transfer.stores.web import Connections
 
 _DOCUMENT_BYTES = 16 * MIB
 _WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -43,15 +43,11 @@ class Payload(NamedTuple):
 
 
 class Bucket:
-    def __init__(
-        self, name: str, entry: GenericS3, addresses: Addresses, connections: Connections
-    ) -> None:
+    def __init__(self, name: str, settings: Settings, connections: Connections) -> None:
         self._name = name
-        self._entry = entry
-        self._addresses = addresses
+        self._settings = settings
         self._connections = connections
-        self._address = addresses.of(entry, name)
-        self._credentials = Credentials(entry)
+        self._address = settings.address(name)
 
     @contextmanager
     def request(
@@ -65,7 +61,7 @@ class Bucket:
         payload: Payload | None = None,
     ) -> Iterator[Response]:
         """A successful response. Header names are given in lower case."""
-        address, keys = self._address, self._credentials.current()
+        address, keys = self._address, self._settings.keys()
         path = f"{address.path}/{quote(key)}" if key else address.path or "/"
         canonical = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
         headers = signature.signed(
@@ -79,8 +75,8 @@ class Bucket:
             address.service,
         )
         del headers["host"]
-        if payload:
-            headers["content-length"] = str(payload.size)
+        if method != "GET":
+            headers["content-length"] = str(payload.size if payload else 0)
         target = f"{path}?{canonical}" if canonical else path
         with self._connections.request(
             address.origin, method, target, headers, payload and payload.data, call=call
@@ -97,9 +93,9 @@ class Bucket:
         code = details.findtext("{*}Code", "")
         home = response.header("x-amz-bucket-region") or details.findtext("{*}Region", "")
         if response.status in (301, 307, 400) and home != region and _WORD.fullmatch(home):
-            self._address = self._addresses.of(self._entry, self._name, home)
+            self._address = self._settings.address(self._name, home)
             return response.error(f", since the bucket is in {home}", Reason.REASON_UNAVAILABLE)
-        if code in _STALE_KEYS and self._credentials.replace(keys):
+        if code in _STALE_KEYS and self._settings.replace_keys(keys):
             return response.error(" to keys that have been rotated", Reason.REASON_UNAVAILABLE)
         return _error(response, code)
 

@@ -1,11 +1,16 @@
-"""What boto3 would use for a bucket: its address, signing scope, CA bundle and credentials."""
+"""What boto3 would use for a bucket: its address, signing scope, CA bundle and credentials.
+
+Loading botocore and building its client take longer than moving a thousand small files, so each is
+done only when it has something to add to a GenericS3 entry.
+"""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from tesferry import aws
 from tesferry.errors import StorageError
@@ -15,6 +20,7 @@ from tesferry_transfer.stores.s3.signature import Keys
 from tesferry_transfer.stores.web import Origin
 
 if TYPE_CHECKING:
+    from botocore.session import Session
     from mypy_boto3_s3 import S3Client
 
 
@@ -27,73 +33,109 @@ class Address(NamedTuple):
     service: str
 
 
-class Addresses:
-    """Asks boto3 where it would send a bucket's requests, without letting it send one."""
+class Settings:
+    """One call's view of an entry. The environment and the AWS files are read afresh for it."""
 
-    def __init__(self) -> None:
-        self._clients: dict[tuple[str, str], S3Client] = {}
+    def __init__(self, entry: GenericS3, clients: "Clients") -> None:
+        self._entry = entry
+        self._clients = clients
         self._lock = threading.Lock()
+        self._fixed_keys = Keys(entry.key, entry.secret, None) if entry.key else None
+        self._chain = None if self._fixed_keys else self._find_credentials()
 
-    def of(self, entry: GenericS3, bucket: str, region: str = "") -> Address:
+    def address(self, bucket: str, region: str = "") -> Address:
+        with _translated():
+            endpoint = aws.endpoint_url(self._entry) or self._configured_endpoint()
+            region = region or self._entry.region or self._setting("region", "AWS_DEFAULT_REGION")
+            ca_file = self._setting("ca_bundle", "AWS_CA_BUNDLE")
+            if endpoint and "s3-accelerate" not in endpoint and "s3" not in self._profile:
+                url, service = f"{endpoint.rstrip('/')}/{quote(bucket)}", "s3"
+            else:
+                url, region, service = self._clients.resolve(endpoint, region, bucket)
+            parts = urlsplit(url)
+        authority = parts.netloc.removesuffix(":443" if parts.scheme == "https" else ":80")
+        origin = Origin(parts.scheme, authority, ca_file or os.environ.get("REQUESTS_CA_BUNDLE"))
+        return Address(origin, parts.path.rstrip("/"), region or "us-east-1", service)
+
+    def keys(self) -> Keys:
+        """Temporary credentials are refreshed by botocore before they expire."""
+        if self._fixed_keys:
+            return self._fixed_keys
+        with _translated():
+            frozen = self._chain.get_frozen_credentials()  # type: ignore[union-attr]
+        return Keys(frozen.access_key, frozen.secret_key, frozen.token)
+
+    def replace_keys(self, refused: Keys) -> bool:
+        """Read the credential chain again, and say whether it now gives other keys."""
+        with self._lock:
+            if self._chain and self.keys() == refused:
+                del self._session
+                self._chain = self._find_credentials()
+            return self.keys() != refused
+
+    @cached_property
+    def _session(self) -> "Session":
         import botocore.session
 
-        entry = GenericS3(endpoint=entry.endpoint, region=region or entry.region)
-        with self._lock, _translated():
-            if (client := self._clients.get((entry.endpoint, entry.region))) is None:
-                # Stand-in keys keep this client, which signs nothing, off the credential chain.
-                entry.key = entry.secret = "unused"
-                client = aws.s3_client(aws.session_for(entry), entry, timeout=1)
-                client.meta.events.register("before-call.s3.HeadBucket", _intercept)
-                self._clients[entry.endpoint, entry.region] = client
-            request: Any = client.head_bucket(Bucket=bucket)
-            ca_file = botocore.session.get_session().get_config_variable("ca_bundle")
-        url, signing = urlsplit(request["url"]), request["context"]["signing"]
-        authority = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")
-        return Address(
-            Origin(url.scheme, authority, ca_file or os.environ.get("REQUESTS_CA_BUNDLE")),
-            url.path.rstrip("/"),
-            signing["region"],
-            signing["signing_name"],
-        )
+        return botocore.session.get_session()
 
+    @cached_property
+    def _profile(self) -> dict[str, Any]:
+        names = {"AWS_CONFIG_FILE": "config", "AWS_SHARED_CREDENTIALS_FILE": "credentials"}
+        files = (os.environ.get(variable, f"~/.aws/{name}") for variable, name in names.items())
+        if any(os.path.exists(os.path.expanduser(os.path.expandvars(file))) for file in files):
+            return self._session.get_scoped_config()
+        return {}
 
-def _intercept(params: dict[str, Any], **_: object) -> Any:
-    from botocore.awsrequest import AWSResponse
+    def _setting(self, name: str, variable: str) -> str:
+        return os.environ.get(variable) or self._profile.get(name, "")
 
-    return AWSResponse(params["url"], 200, {}, None), params  # type: ignore[arg-type]
+    def _configured_endpoint(self) -> str:
+        from botocore.configprovider import ConfiguredEndpointProvider
 
+        if self._session.get_config_variable("ignore_configured_endpoint_urls"):
+            return ""
+        provider = ConfiguredEndpointProvider(self._session.full_config, self._profile, "s3")
+        return provider.provide() or ""
 
-class Credentials:
-    """boto3's credential chain, read when a call first needs it and again after a refusal."""
-
-    def __init__(self, entry: GenericS3) -> None:
-        self._entry = entry
-        self._lock = threading.Lock()
-        self._source = self._find()
-
-    def current(self) -> Keys:
-        """Temporary credentials are refreshed by botocore before they expire."""
+    def _find_credentials(self) -> Any:
         with _translated():
-            keys: Keys = self._source.get_frozen_credentials()
-        return keys
-
-    def replace(self, refused: Keys) -> bool:
-        """Read the chain again, and say whether it now gives other keys."""
-        with self._lock:
-            if self.current() == refused:
-                self._source = self._find()
-            return self.current() != refused
-
-    def _find(self) -> Any:
-        with _translated():
-            source = aws.session_for(self._entry).get_credentials()
-        if source is None:
+            chain = self._session.get_credentials()
+        if chain is None:
             raise StorageError(
                 Reason.REASON_ACCESS_DENIED,
                 "there are no S3 credentials. Set Key and Secret in a GenericS3 entry for this "
                 "bucket, or give them to boto3, for example in AWS_SHARED_CREDENTIALS_FILE.",
             )
-        return source
+        return chain
+
+
+class Clients:
+    """Asks boto3 where it would send a bucket's requests, without letting it send one."""
+
+    def __init__(self) -> None:
+        self._client = lru_cache(16)(_mute_client)
+        self._lock = threading.Lock()
+
+    def resolve(self, endpoint: str, region: str, bucket: str) -> tuple[str, str, str]:
+        """The bucket's URL, and the region and service to sign for."""
+        with self._lock:
+            request: Any = self._client(endpoint, region).head_bucket(Bucket=bucket)
+        signing = request["context"]["signing"]
+        return request["url"], signing["region"], signing["signing_name"]
+
+
+def _mute_client(endpoint: str, region: str) -> "S3Client":
+    from botocore.awsrequest import AWSResponse
+
+    def intercept(params: dict[str, Any], **_: object) -> Any:
+        return AWSResponse(params["url"], 200, {}, None), params  # type: ignore[arg-type]
+
+    # Stand-in keys keep this client, which signs nothing, off the credential chain.
+    entry = GenericS3(endpoint=endpoint, region=region, key="unused", secret="unused")
+    client = aws.s3_client(aws.session_for(entry), entry, timeout=1)
+    client.meta.events.register("before-call.s3.HeadBucket", intercept)
+    return client
 
 
 @contextmanager

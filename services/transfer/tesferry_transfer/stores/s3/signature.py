@@ -5,18 +5,15 @@ import hmac
 import time
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple
 
 EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
-class Keys(Protocol):
-    @property
-    def access_key(self) -> str | None: ...
-    @property
-    def secret_key(self) -> str | None: ...
-    @property
-    def token(self) -> str | None: ...
+class Keys(NamedTuple):
+    access_key: str
+    secret_key: str
+    token: str | None
 
 
 def signed(

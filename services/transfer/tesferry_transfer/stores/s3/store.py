@@ -149,7 +149,7 @@ class S3Store(Store):
                 pass
 
         try:
-            retry(self._call, self.route, delete)
+            retry(self._call, self.route, delete, cleaning_up=True)
         except StorageError as error:
             if error.reason != Reason.REASON_NOT_FOUND:
                 self._call.log.warning("multipart upload not aborted", key=key, cause=str(error))

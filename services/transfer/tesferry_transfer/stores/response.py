@@ -1,0 +1,165 @@
+"""An HTTP response, read from a socket as it arrives."""
+
+import socket
+import ssl
+from collections.abc import Iterator
+
+import httptools
+
+from tesferry.errors import StorageError
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.retries import BusyError
+from tesferry_transfer.source import CHUNK
+
+_HEAD_BYTES = 256 * 1024
+_FIRST_READ = 64 * 1024
+_REASONS = {
+    401: Reason.REASON_ACCESS_DENIED,
+    403: Reason.REASON_ACCESS_DENIED,
+    404: Reason.REASON_NOT_FOUND,
+    410: Reason.REASON_NOT_FOUND,
+    412: Reason.REASON_SOURCE_CHANGED,
+    416: Reason.REASON_SOURCE_CHANGED,
+    507: Reason.REASON_NO_SPACE,
+} | dict.fromkeys((408, 429, 500, 502, 503, 504), Reason.REASON_UNAVAILABLE)
+_REMEDIES = {
+    Reason.REASON_ACCESS_DENIED: "Check the credentials and their permissions.",
+    Reason.REASON_NOT_FOUND: "Check the URL.",
+    Reason.REASON_SOURCE_CHANGED: "The file changed while it was being read.",
+    Reason.REASON_NO_SPACE: "Free some space on the server.",
+    Reason.REASON_UNAVAILABLE: "Try again later.",
+    Reason.REASON_REJECTED: "Check the URL and the server's settings.",
+}
+
+
+class Response:
+    """Constructing one reads the status and headers. `length` is the body's, if it is stated."""
+
+    def __init__(self, connection: socket.socket, server: str) -> None:
+        self._connection = connection
+        self._server = server
+        self._message = message = _Message()
+        self._parser = httptools.HttpResponseParser(message)
+        message.parser = self._parser
+        try:
+            received = 0
+            while not message.status:
+                received += self._receive(_FIRST_READ)
+                if not message.status and received > _HEAD_BYTES:
+                    raise self._broken("its headers are too large")
+        except BaseException:
+            self.close()
+            raise
+        self.status = message.status
+        stated = self.header("Content-Length")
+        self.length = int(stated) if stated else None
+
+    @property
+    def leaves_connection_ready(self) -> bool:
+        return self._message.is_complete and self._message.keeps_alive
+
+    def header(self, name: str) -> str:
+        """A header's value, read as Latin-1, or ""."""
+        return self._message.headers.get(name.lower().encode(), b"").decode("latin-1").strip()
+
+    def chunks(self) -> Iterator[bytes]:
+        """The body as it was sent. A body that is cut short gives what came, then raises."""
+        message = self._message
+        try:
+            while not message.is_complete:
+                self._receive(CHUNK // 2)
+                if message.body_size >= CHUNK // 2:
+                    yield message.take_body()
+        except StorageError:
+            yield message.take_body()
+            raise
+        yield message.take_body()
+
+    def body(self, limit: int) -> bytes:
+        """The body, or its start if it is longer than `limit`."""
+        while not self._message.is_complete and self._message.body_size <= limit:
+            self._receive(_FIRST_READ)
+        return self._message.take_body()
+
+    def error(self, detail: str = "", reason: Reason.ValueType | None = None) -> StorageError:
+        """The error that this response's status stands for."""
+        reason = reason or _REASONS.get(self.status, Reason.REASON_REJECTED)
+        message = f"{self._server} answered {self.status}{detail}. {_REMEDIES[reason]}"
+        return BusyError(reason, message, self.header("Retry-After"))
+
+    def close(self) -> None:
+        del self._message.parser  # They refer to each other, and would wait for the collector.
+
+    def _receive(self, most: int) -> int:
+        try:
+            data = self._connection.recv(most)
+            if data:
+                self._parser.feed_data(data)
+        except OSError as error:
+            raise connection_error(error, self._server) from None
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            raise self._broken("its answer is not HTTP") from None
+        if not data:
+            if not self._message.ends_with_connection():
+                raise self._broken("it was closed before the answer was whole")
+            self._message.is_complete, self._message.keeps_alive = True, False
+        return len(data)
+
+    def _broken(self, cause: str) -> StorageError:
+        return connection_error(OSError(0, cause), self._server)
+
+
+class _Message:
+    """What the parser has found so far. It calls the `on_` methods."""
+
+    parser: httptools.HttpResponseParser
+
+    def __init__(self) -> None:
+        self.status = self.body_size = 0
+        self.is_complete = self.keeps_alive = False
+        self.headers: dict[bytes, bytes] = {}
+        self._body: list[bytes] = []
+
+    def take_body(self) -> bytes:
+        body, self._body, self.body_size = b"".join(self._body), [], 0
+        return body
+
+    def ends_with_connection(self) -> bool:
+        framing = (b"content-length", b"transfer-encoding")
+        return bool(self.status) and self.headers.keys().isdisjoint(framing)
+
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise ValueError("a second answer to one request")
+        self.headers.clear()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # Trailers are of no use, and have no limit.
+            self.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if (status := self.parser.get_status_code()) >= 200:  # A 1xx comes before the answer.
+            self.status, self.keeps_alive = status, self.parser.should_keep_alive()
+
+    def on_body(self, data: bytes) -> None:
+        self._body.append(data)
+        self.body_size += len(data)
+
+    def on_message_complete(self) -> None:
+        self.is_complete = bool(self.status)
+
+
+def connection_error(error: Exception, server: str) -> StorageError:
+    """Only an error's kind is passed on, since its text may repeat the request."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return StorageError(
+            Reason.REASON_REJECTED,
+            f"the certificate of {server} is not trusted: {error.verify_message}. Name its CA in "
+            "AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE for HTTPS.",
+        )
+    cause = "it fell silent" if isinstance(error, TimeoutError) else getattr(error, "strerror", "")
+    return StorageError(
+        Reason.REASON_UNAVAILABLE,
+        f"the connection to {server} failed: {cause or type(error).__name__}. Check that the "
+        "server is up and reachable.",
+    )
