@@ -156,8 +156,8 @@ def test_a_cap_that_looks_like_a_bad_password_does_not_make_sessions_anonymous(f
 
 
 def test_a_server_that_is_down_fails_every_file(ferry):
-    inputs = [{"url": f"ftp://127.0.0.1:{free_port()}/f", "path": "/in/f"}]
-    inputs += [inputs[0] | {"path": f"/in/{n}"} for n in range(9)]
+    url = f"ftp://127.0.0.1:{free_port()}/f"
+    inputs = [{"url": url, "path": f"/in/{n}"} for n in range(10)]
 
     assert reasons(ferry.stage(*inputs)) == ["UNAVAILABLE"] * 10
 

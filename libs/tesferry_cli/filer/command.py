@@ -51,18 +51,19 @@ def main(direction: str, data: str, debug: bool, task_root: str | None, config: 
     """
     configure_logging(sys.stdout, logging.DEBUG if debug else logging.WARNING)
     try:
-        _run(direction, data, task_root, _settings(config))
+        _run(direction, data, task_root, config)
     except TesferryError as error:
         log.error("filer failed", cause=str(error))
         sys.exit(1)
 
 
-def _run(direction: str, data: str, task_root: str | None, config: Config) -> None:
+def _run(direction: str, data: str, task_root: str | None, config_file: str | None) -> None:
     signals = StopSignals()
+    config = _settings(config_file)
     task = read_task(data, direction)
     with (
         closing(Ferry(config)) as ferry,
-        open_volume(task, task_root, publishing=direction == "outputs") as volume,
+        open_volume(task, task_root, config_file, publishing=direction == "outputs") as volume,
         ThreadPoolExecutor(1) as thread,
     ):
         # The work has a thread of its own, so that a signal never lands in its clean-up.

@@ -18,11 +18,6 @@ from tesferry_cli.filer.report import Published, Report
 from tesferry_transfer.ferry import Ferry
 from tesferry_transfer.names import check_found_path
 
-_POLICIES = {
-    "fail": MissingOutputs.MISSING_OUTPUTS_FAIL,
-    "warn": MissingOutputs.MISSING_OUTPUTS_WARN,
-}
-
 
 class Filer:
     """TESK has made the mounts, so each entry becomes a plan of its own without the planner."""
@@ -45,8 +40,7 @@ class Filer:
 
     def publish(self) -> str:
         """Returns the report for the taskmaster."""
-        chosen = self._task.resources.backend_parameters.get("missing_outputs", "")
-        policy = _POLICIES.get(chosen.lower(), self._config.missing_outputs)
+        policy = _chosen_policy(self._task) or self._config.missing_outputs
         report = Report()
         for index, given in enumerate(self._task.outputs):
             with _blaming(f"outputs[{index}]"):
@@ -89,6 +83,18 @@ class Filer:
 
     def _warn(self, warning: str) -> None:
         self._call.log.warning("entry has a warning", warning=warning)
+
+
+def _chosen_policy(task: Task) -> MissingOutputs.ValueType:
+    word = task.resources.backend_parameters.get("missing_outputs") or "unspecified"
+    try:
+        return MissingOutputs.Value(f"MISSING_OUTPUTS_{word.upper()}")
+    except ValueError:
+        raise InvalidError(
+            Reason.REASON_INVALID_TASK,
+            "must be fail or warn.",
+            field="resources.backend_parameters.missing_outputs",
+        ) from None
 
 
 def _input(index: int, given: Input) -> PlannedInput:

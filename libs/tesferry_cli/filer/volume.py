@@ -14,7 +14,9 @@ _CLUSTER_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 
 @contextmanager
-def open_volume(task: Task, root: str | None, *, publishing: bool) -> Iterator[Root]:
+def open_volume(
+    task: Task, root: str | None, config_file: str | None, *, publishing: bool
+) -> Iterator[Root]:
     """The directory that container paths start at.
 
     Where that is `/`, the task's mounts lie among the filer's own files. A link that an executor
@@ -27,7 +29,7 @@ def open_volume(task: Task, root: str | None, *, publishing: bool) -> Iterator[R
             yield volume
         return
     with Root("/", seen_as=["/"], reach=_task_directories(task)) as volume, Root("/dev") as devices:
-        for secret in filter(os.path.isfile, _credential_files()):
+        for secret in filter(os.path.isfile, [config_file or "", *_credential_files()]):
             volume.graft(os.path.realpath(secret), devices, "null")
         yield volume
 
@@ -51,6 +53,6 @@ def _wildcard_root(path: str) -> str:
 
 
 def _credential_files() -> list[str]:
-    variables = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "FILER_CONFIG")
+    variables = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
     named = (os.environ.get(variable, "") for variable in variables)
     return [*named, os.path.expanduser("~/.netrc"), _CLUSTER_TOKEN]

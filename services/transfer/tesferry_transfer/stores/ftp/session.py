@@ -46,11 +46,7 @@ class Session(ftplib.FTP):
         self._reply_lines = 0
 
     def putline(self, line: str) -> None:
-        if any(character in line for character in "\r\n\0"):
-            raise StorageError(
-                Reason.REASON_UNSAFE_PATH,
-                "FTP cannot carry a line break or NUL in a name or login. Remove it.",
-            )
+        check_sendable(line)
         self.in_step = False
         self.sock.sendall(line.encode(errors="surrogateescape") + b"\r\n")
         self._reply_lines = 0
@@ -95,6 +91,14 @@ class Session(ftplib.FTP):
             return False
         self.sock.settimeout(self.timeout)
         return True
+
+
+def check_sendable(text: str) -> None:
+    if any(character in text for character in "\r\n\0"):
+        raise StorageError(
+            Reason.REASON_UNSAFE_PATH,
+            "FTP cannot carry a line break or NUL in a name or login. Remove it.",
+        )
 
 
 @contextmanager

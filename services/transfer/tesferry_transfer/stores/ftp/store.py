@@ -17,7 +17,7 @@ from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
-from tesferry_transfer.stores.ftp.session import Session, Stamp, translated
+from tesferry_transfer.stores.ftp.session import Session, Stamp, check_sendable, translated
 from tesferry_transfer.stores.ftp.upload import Uploader
 from tesferry_transfer.stores.locators import Locator, Login, Server
 from tesferry_transfer.stores.logins import Logins
@@ -119,6 +119,7 @@ class FtpStore(Store):
                 pool = Pool(*key, self._guard, self._call)
                 self._servers[key] = pool, Uploader(pool, self._call)
         path = unquote(locator.target.partition("?")[0], errors="surrogateescape")
+        check_sendable(path)  # An upload would otherwise find out only at its rename.
         return *self._servers[key], "/" + path.lstrip("/")
 
 
