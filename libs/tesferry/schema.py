@@ -13,7 +13,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 
-from tesferry import syntax
+from tesferry import limits, syntax
 from tesferry.errors import InvalidError, failure, quoted
 from tesferry.syntax import Bare
 from tesferry.v1.failure_pb2 import Failure, Reason
@@ -23,6 +23,7 @@ UnknownKey = Callable[[Descriptor, str, str], str | None]
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_TERM = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(ms|s|m|h) ?")
+DURATION = f"({_DURATION_TERM.pattern})+"
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MOST_PROBLEMS = 100
 
@@ -45,11 +46,14 @@ class Reader:
         self._unknown = unknown
         self._problems: list[Failure] = []
 
-    def read(self, data: bytes, source: str, message: Message) -> None:
+    def read(self, data: bytes, source: str, message: Message, *, required: bool = False) -> None:
+        """Fill `message`, or raise InvalidError. A `required` document may not be empty."""
         try:
             document = syntax.parse(data)
         except syntax.DocumentSyntaxError as error:
             raise InvalidError(self._reason, f"{source}: {error}.") from None
+        if required and document is None:
+            raise InvalidError(self._reason, f"{source} is empty. Check the step that wrote it.")
         if not isinstance(document, dict | None):
             raise InvalidError(self._reason, f"{source} must be a JSON or YAML mapping of keys.")
         self._fill(message, document or {}, "")
@@ -64,13 +68,15 @@ class Reader:
         descriptor: Any = message.DESCRIPTOR
         seen = set()
         for key, value in _mapping(document).items():
-            name = _text(key)
+            if len(self._problems) >= _MOST_PROBLEMS:
+                return
+            name = "null" if key is None else _text(key)
             field = _fields(descriptor).get(fold(name))
             place = f"{where}.{self._spell(field) if field else quoted(name)[1:-1]}".lstrip(".")
             if field is None:
                 if complaint := self._unknown(descriptor, name, place):
                     self._complain(place, complaint)
-            elif value is not None:
+            elif not _is_absent(field, value):
                 if field.name in seen:
                     self._complain(place, "is given twice, in two spellings. Keep one.")
                 seen.add(field.name)
@@ -129,12 +135,19 @@ def fold(key: str) -> str:
     return key.replace("_", "").lower()
 
 
+def nearest(key: str, known: Iterable[str]) -> str | None:
+    """The known key that `key` may be a slip for."""
+    spellings = {fold(name): name for name in known}
+    matches = difflib.get_close_matches(fold(key)[:100], spellings, n=1, cutoff=0.65)
+    return spellings[matches[0]] if matches else None
+
+
 def suggest(key: str, known: Iterable[str]) -> str:
     """The remedy for a mistyped key: the nearest right one, or all of them."""
-    spellings = {fold(name): name for name in known}
-    if nearest := difflib.get_close_matches(fold(key)[:100], spellings, n=1):
-        return f"Did you mean {spellings[nearest[0]]}?"
-    return f"The keys here are {', '.join(spellings.values())}."
+    names = list(known)
+    if meant := nearest(key, names):
+        return f"Did you mean {meant}?"
+    return f"The keys here are {', '.join(names)}."
 
 
 def enum_words(enum: EnumDescriptor) -> dict[str, int]:
@@ -147,6 +160,11 @@ def enum_words(enum: EnumDescriptor) -> dict[str, int]:
 @cache
 def _fields(descriptor: Descriptor) -> dict[str, FieldDescriptor]:
     return {fold(field.name): field for field in descriptor.fields}
+
+
+def _is_absent(field: FieldDescriptor, value: object) -> bool:
+    """Templates such as Helm's write an unset value as "", which only text can really be."""
+    return value is None or (value == "" and (field.is_repeated or field.type != field.TYPE_STRING))
 
 
 def _mapping(value: object) -> Mapping[Any, object]:
@@ -173,9 +191,9 @@ def _scalar(field: FieldDescriptor, value: object) -> object:
     word = text.strip().lower()
     if field.enum_type:
         words = enum_words(field.enum_type)
-        if word and word not in words:
+        if word not in words:
             raise _BadValueError(f"one of {', '.join(words)}")
-        return words.get(word, 0)
+        return words[word]
     if field.type == field.TYPE_BOOL:
         if word not in _FLAGS:
             raise _BadValueError("true or false")
@@ -194,22 +212,23 @@ def _number(text: str, *, whole: bool) -> float:
 
 
 def _duration(value: object) -> timedelta:
-    text = _text(value).strip()
+    text = value.strip().lower() if isinstance(value, str) else ""
     unsigned = text.removeprefix("-")
-    if not unsigned or _DURATION_TERM.sub("", unsigned):
+    if not re.fullmatch(DURATION, unsigned):
         raise _BadValueError("a duration with a unit, such as 90s, 45m or 1h30m")
     seconds = sum(float(count) * _UNITS[unit] for count, unit in _DURATION_TERM.findall(text))
     return timedelta(seconds=seconds if text == unsigned else -seconds)
 
 
-def _plain(value: object) -> Any:
+def _plain(value: object, depth: int = 0) -> Any:
+    if depth > limits.DOCUMENT_DEPTH:
+        raise _BadValueError(f"nested at most {limits.DOCUMENT_DEPTH} deep")
     match value:
         case Bare(_, meaning):
             return meaning
         case dict():
-            return {_text(key): _plain(item) for key, item in value.items() if item is not None}
+            pairs = ((key, item) for key, item in value.items() if item is not None)
+            return {_text(key): _plain(item, depth + 1) for key, item in pairs}
         case list():
-            return [_plain(item) for item in value]
-        case str() | int() | float() | None:
-            return value
-    raise _BadValueError("plain JSON data")
+            return [_plain(item, depth + 1) for item in value]
+    return value

@@ -1,6 +1,8 @@
 """JSON or YAML bytes as plain data, within the stated limits."""
 
+import codecs
 import json
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -9,6 +11,20 @@ import yaml
 
 from tesferry import limits
 from tesferry.errors import quoted
+
+_STRING = rb'("(?:[^"\\]|\\.)*+"?)'
+_COMMENT = rb"//[^\n]*|/\*.*?(?:\*/|\Z)"
+_OPENS_AS_JSON = re.compile(rb'(?:\s|%b)*+\{(?:\s|%b)*+"' % (_COMMENT, _COMMENT), re.DOTALL)
+# The `//` of an unquoted URL is no comment.
+_STRING_OR_COMMENT = re.compile(rb"%b|(?<![^\s,{}\[\]\"])(?:%b)" % (_STRING, _COMMENT), re.DOTALL)
+_STRING_OR_LAST_COMMA = re.compile(_STRING + rb"|,(?=\s*+[\]}])", re.DOTALL)
+
+# What pasted text brings along, and YAML's own messages do not name.
+_STRAYS = {
+    rb"^ *\t": "Indent with spaces, not tabs",
+    rb"\xc2\xa0": "Replace the no-break space on or just before that line with a plain one",
+    rb"^```": "Remove the Markdown fence",
+}
 
 
 class Bare(NamedTuple):
@@ -25,10 +41,36 @@ class DocumentSyntaxError(Exception):
 def parse(data: bytes) -> object:
     if len(data) > limits.DOCUMENT_BYTES:
         raise DocumentSyntaxError(f"it is over {limits.DOCUMENT_BYTES // limits.MIB} MiB. Split it")
+    data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        return json.loads(data, parse_float=_bare_float, object_pairs_hook=_json_object)
+        return _parse_json(data)
     except (ValueError, RecursionError):
-        return _parse_yaml(data)
+        pass
+    # YAML would take a `// comment` in a list for part of the next item.
+    if _OPENS_AS_JSON.match(data) and (uncommented := _blanked(_STRING_OR_COMMENT, data)) != data:
+        return _parse_uncommented(uncommented)
+    return _parse_yaml(data)
+
+
+def _parse_json(data: bytes) -> object:
+    return json.loads(
+        data, parse_float=_bare_float, parse_constant=_bare_float, object_pairs_hook=_json_object
+    )
+
+
+def _parse_uncommented(data: bytes) -> object:
+    try:
+        return _parse_json(_blanked(_STRING_OR_LAST_COMMA, data))
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise DocumentSyntaxError(f"{where}: {error.msg}. Correct the JSON") from None
+    except (ValueError, RecursionError):
+        return _parse_yaml(data)  # It names the line that is not text, or the limit.
+
+
+def _blanked(pattern: re.Pattern[bytes], data: bytes) -> bytes:
+    """`data` with spaces for each match that is not a string, so that nothing else moves."""
+    return pattern.sub(lambda match: match[1] or re.sub(rb"[^\n]", b" ", match[0]), data)
 
 
 def _bare_float(text: str) -> Bare:
@@ -57,13 +99,13 @@ class _Loader(yaml.CSafeLoader):
     def construct_bare(self, node: yaml.ScalarNode) -> Bare:
         try:
             return Bare(node.value, yaml.CSafeLoader.yaml_constructors[node.tag](self, node))
-        except (ValueError, KeyError):
+        except ValueError:
             return Bare(node.value, node.value)
 
 
 for _tag in ("bool", "int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_bare)
-for _tag in ("timestamp", "value"):
+for _tag in ("timestamp", "value", "merge"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
@@ -75,19 +117,31 @@ def _parse_yaml(data: bytes) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise DocumentSyntaxError(f"{where}{error.problem}. Correct the JSON or YAML") from None
+        remedy = _remedy(data, mark.line if mark else 0)
+        raise DocumentSyntaxError(f"{where}{error.problem}. {remedy}") from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise DocumentSyntaxError(f"line {line}: {error.reason}. Save it as UTF-8 text") from None
 
 
+def _remedy(data: bytes, line: int) -> str:
+    nearby = b"\n".join(data.split(b"\n", line + 1)[max(line - 1, 0) : line + 1])
+    remedies = (text for stray, text in _STRAYS.items() if re.search(stray, nearby, re.MULTILINE))
+    return next(remedies, "Correct the JSON or YAML")
+
+
 def _check_shape(data: bytes) -> None:
-    """Refuse deep nesting and alias bombs from the event stream, before anything is built."""
+    """Refuse tags, deep nesting and alias bombs from the event stream, before anything is built."""
     values = aliased = 0
     anchored: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(data, _Loader):
         values += 1
+        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+            start_mark: Any = event.start_mark
+            raise DocumentSyntaxError(
+                f"line {start_mark.line + 1}: `!` starts a YAML tag. Put the value in quotes"
+            )
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
             anchored[event.anchor] = limits.ALIASED_VALUES + 1  # An alias inside its own anchor.
