@@ -2,12 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
-PROTOS := $(wildcard protos/tesferry/v1/*.proto)
+PROTOS := $(sort $(wildcard protos/tesferry/v1/*.proto))
+PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos
+BUF ?= .tools/bin/buf
+BASELINE := protos/baseline.binpb
+GO_OUT ?= build/go
+# Where Debian's packages put Go's gRPC and protobuf libraries.
+GO_LIBRARIES ?= /usr/share/gocode
 
 export AWS_EC2_METADATA_DISABLED := true
 export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
 
-.PHONY: install demo test test-real test-k8s soak bench lint format protos
+.PHONY: install demo test test-real test-k8s soak bench lint format
+.PHONY: protos lint-protos baseline clients go-example
 
 install: $(INSTALLED)
 
@@ -39,15 +46,35 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy tools examples/python
 	$(BIN)/lint-imports
 
 format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
+# Everything that is generated and committed: the Python stubs, the API page and the config's schema.
 protos: $(INSTALLED)
-	$(BIN)/python -m grpc_tools.protoc --proto_path=protos \
-		--python_out=libs --mypy_out=quiet:libs $(PROTOS)
-	$(BIN)/python -m grpc_tools.protoc --proto_path=protos \
-		--grpc_python_out=libs --mypy_grpc_out=quiet:libs \
+	mkdir -p build
+	$(PROTOC) --python_out=libs --mypy_out=quiet:libs \
+		--descriptor_set_out=build/protos.binpb --include_source_info --include_imports $(PROTOS)
+	$(PROTOC) --grpc_python_out=libs --mypy_grpc_out=quiet:libs \
 		$(shell grep -l '^service ' $(PROTOS))
+	$(BIN)/python -m tools.api_page build/protos.binpb docs/api.md
+	$(BIN)/python -m tools.config_schema build/protos.binpb libs/tesferry/config.schema.json
+
+lint-protos:
+	$(BUF) lint
+	$(BUF) breaking --against $(BASELINE)
+
+# Makes today's API the one that later changes must not break. Run it for each release.
+baseline:
+	$(BUF) build --exclude-source-info --output $(BASELINE)
+
+clients: $(INSTALLED)
+	mkdir -p $(GO_OUT)/src
+	$(PROTOC) --go_out=$(GO_OUT)/src --go-grpc_out=$(GO_OUT)/src $(PROTOS)
+
+go-example: clients
+	GO111MODULE=off GOPATH=$(abspath $(GO_OUT)):$(GO_LIBRARIES) \
+		go build -o $(GO_OUT)/bin/one-task ./examples/go

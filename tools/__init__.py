@@ -1,0 +1,1 @@
+"""The generators that `make protos` runs after protoc."""
