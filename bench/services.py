@@ -5,7 +5,7 @@ from subprocess import DEVNULL
 
 from bench.files import save
 from tesferry import Client
-from tests.support.processes import BIN, background
+from tests.support.processes import BIN, background, wait_until
 
 
 @contextmanager
@@ -15,6 +15,8 @@ def served(config, scratch):
     addresses = {name: f"unix:{scratch}/{name}" for name in ("planner", "transfer", "verifier")}
     with ExitStack() as running:
         for name, address in addresses.items():
+            (scratch / name).unlink(missing_ok=True)
             serve = (BIN / "tesferry", "serve", name, "--config", path, "--listen", address)
             running.enter_context(background(*serve, stderr=DEVNULL))
+        wait_until(lambda: all((scratch / name).exists() for name in addresses))
         yield running.enter_context(Client(**addresses))

@@ -1,12 +1,12 @@
 """What the client's streaming calls add up to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from tesferry.errors import IncompleteError
 from tesferry.v1.failure_pb2 import Failure
-from tesferry.v1.task_pb2 import FileType, OutputFileLog
+from tesferry.v1.task_pb2 import FileType, OutputFileLog, TaskLog
 from tesferry.v1.transfer_pb2 import FileResult
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 
@@ -55,22 +55,41 @@ class Publication(Copied):
 
 @dataclass
 class Verification(Outcome):
-    """The outcome of Verify. `outputs` is the task's output log: the verified files, by path."""
+    """The outcome of Verify."""
 
     complete: bool = False
-    outputs: list[OutputFileLog] = field(default_factory=list)
+    # Serialized, since a message object takes many times the memory and there may be a great many.
+    _verified: set[bytes] = field(default_factory=set, repr=False)
+
+    @property
+    def verified_count(self) -> int:
+        return len(self._verified)
+
+    @property
+    def outputs(self) -> Sequence[OutputFileLog]:
+        """The task's output log: the verified files, sorted by path."""
+        outputs = TaskLog().outputs
+        for packed in sorted(self._verified, key=_place):
+            outputs.add().MergeFromString(packed)
+        return outputs
 
     def record(self, response: VerifyResponse) -> None:
         self.warnings += response.warnings
         for verdict in response.verdicts:
+            output = OutputFileLog(
+                url=verdict.url, path=verdict.path, size_bytes=verdict.size_bytes
+            )
             if verdict.HasField("failure"):
                 self.failures.append(verdict.failure)
+                self._verified.discard(output.SerializeToString())
             else:
-                self.outputs.append(
-                    OutputFileLog(url=verdict.url, path=verdict.path, size_bytes=verdict.size_bytes)
-                )
+                self._verified.add(output.SerializeToString())
         if response.HasField("task_verdict"):
-            self.outputs.sort(key=lambda output: (output.path, output.url))
             self.complete = response.task_verdict.complete
             if not self.complete:
                 self.failures.append(response.task_verdict.failure)
+
+
+def _place(packed: bytes) -> str:
+    output = OutputFileLog.FromString(packed)
+    return f"{output.path}\0{output.url}"

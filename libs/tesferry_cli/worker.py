@@ -6,11 +6,11 @@ from enum import StrEnum
 
 from tesferry import Client, TesferryError
 from tesferry.errors import describe
-from tesferry.outcomes import Outcome
+from tesferry.outcomes import Outcome, Verification
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.transfer_pb2 import Progress
-from tesferry.v1.verifier_pb2 import FileVerdict, VerifyRequest, VerifyResponse
+from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_cli import records
 from tesferry_cli.runtimes.interface import Runtime, Step, Stopped
 
@@ -135,26 +135,17 @@ class Worker:
     def verify(self, proof: VerifyRequest) -> None:
         """Wait for the bucket. However the wait ends, the files verified by then are logged."""
         self._observer.began(Phase.VERIFYING, len(proof.receipts))
-        # By sequence, since a repeated call reports its files again. Serialized, since a message
-        # object takes many times the memory, and there may be a great many.
-        verified: dict[int, bytes] = {}
+        so_far = Verification()
 
         def watch(response: VerifyResponse) -> None:
-            for verdict in response.verdicts:
-                if verdict.HasField("failure"):
-                    verified.pop(verdict.sequence, None)
-                else:
-                    verified[verdict.sequence] = verdict.SerializeToString()
-            self._observer.verified(len(verified), response)
+            so_far.record(response)
+            self._observer.verified(so_far.verified_count, response)
 
         try:
             verification = self._client.verify(proof, watch=watch)
-            verification.outputs.clear()
         finally:
             del self._log.outputs[:]
-            in_order = sorted(verified.values(), key=lambda each: FileVerdict.FromString(each).path)
-            for file in map(FileVerdict.FromString, in_order):
-                self._log.outputs.add(url=file.url, path=file.path, size_bytes=file.size_bytes)
+            self._log.outputs.extend(so_far.outputs)
         self._settle(verification)
         self.has_unpublished_outputs = False
 

@@ -88,9 +88,6 @@ def serve(
     max_calls: int,
 ) -> None:
     """Serve one of the three services until SIGTERM."""
-    options.require_key_pair(tls_cert, tls_key)
-    if tls_client_ca and not tls_cert:
-        raise click.UsageError("--tls-client-ca needs --tls-cert and --tls-key.")
     signals = StopSignals()
     loaded = load_service(service, config, on_network=not listen.startswith("unix:"))
     if metrics_listen:
