@@ -5,7 +5,7 @@ import secrets
 from tesferry.errors import quoted
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry_cli.doctor.report import Section
-from tesferry_transfer.stores.s3.settings import Credentials
+from tesferry_transfer.stores.s3.settings import Clients, Settings
 from tesferry_verifier.buckets import Bucket, RequestError, Setback
 
 _PERMISSIONS = {"listing": "s3:ListBucket", "HeadObject": "s3:GetObject"}
@@ -21,7 +21,7 @@ _REMEDIES = {
 def check_credentials(section: Section, entry: GenericS3) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
     with section.checking("credentials"):
-        Credentials(entry).current()
+        Settings(entry, Clients()).keys()
         section.ok("credentials", "found in the config." if entry.key else "found by boto3.")
         return True
     return False

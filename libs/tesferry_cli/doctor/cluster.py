@@ -19,11 +19,12 @@ def check_cluster(section: Section, config: Config) -> None:
     for problem in problems:
         no_cluster = problem.reason == Reason.REASON_NOT_CONFIGURED and not problem.field
         if no_cluster or problem.reason == Reason.REASON_UNAVAILABLE:
-            section.relay(Status.SKIP, _CHECK, f"not checked: {problem.message}")
+            why = f"not checked: {problem.message}"
+            section.relay(Status.SKIP, _CHECK, why, "Run this again when the cluster answers.")
         elif problem.reason == Reason.REASON_ACCESS_DENIED:
-            section.relay(Status.FAIL, "RBAC", problem)
+            section.relay(Status.FAIL, "RBAC", problem, "Check this identity's token and Role.")
         else:
-            section.relay(Status.FAIL, "claims", problem)
+            section.relay(Status.FAIL, "claims", problem, "Correct the Kubernetes section.")
     if not problems:
         section.ok("RBAC", f"this identity may do what a planner does in {quoted(namespace)}.")
         section.ok("claims", "each exists, with access modes that suit its use.")

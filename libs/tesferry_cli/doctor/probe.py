@@ -9,6 +9,7 @@ from copy import copy
 from datetime import timedelta
 from pathlib import Path
 
+import click
 from botocore.exceptions import BotoCoreError, ClientError
 
 from tesferry import aws, limits, routes
@@ -27,6 +28,7 @@ from tesferry_verifier.clients import SILENCE_SECONDS
 LONGEST_DEFAULT_WAIT = 300
 _POLL = timedelta(milliseconds=250)
 _MARGIN = 10
+_REMOVED = "probe removed"
 
 
 def check_export(
@@ -41,15 +43,19 @@ def check_export(
     timeout = route.timeout.ToTimedelta().total_seconds()
     wait = wait or min(timeout, LONGEST_DEFAULT_WAIT)
     name = f"tesferry-probe-{secrets.token_hex(8)}"
-    url = f"s3://{route.bucket}/{route.prefix}{name}"
+    key = route.prefix + name
+    url = f"s3://{route.bucket}/{key}"
+    click.echo(f"  Writing {quoted(url)}, and waiting up to {wait:g} s for it.")
     try:
         with section.checking("export"):
             if (seconds := _export_time(section, config, url, wait)) is not None:
                 _judge_timeout(section, seconds, timeout)
     finally:
-        if remove_from_mount(section, "probe removed", root, name):
-            entry = routes.s3_entry(config, route.bucket) or GenericS3()
-            _remove_from_bucket(section, entry, bucket, route.prefix + name, wait)
+        entry = routes.s3_entry(config, route.bucket) or GenericS3()
+        if not remove_from_mount(section, _REMOVED, root, name):
+            _remove_from_bucket(section, entry, bucket, key, wait=0)
+        elif _remove_from_bucket(section, entry, bucket, key, wait):
+            section.ok(_REMOVED, "it is gone from the mount and from the bucket.")
 
 
 def suggested_minutes(export_seconds: float) -> int:
@@ -101,18 +107,18 @@ def _for_probe(config: Config) -> Config:
 def _judge_timeout(section: Section, seconds: float, timeout: float) -> None:
     section.ok("export", f"a probe of 1 MiB was verified in the bucket after {seconds:.1f} s.")
     minutes = suggested_minutes(seconds)
-    advice = f"Timeout: {minutes}m, plus the time that your largest task's outputs take to upload."
+    advice = f"Timeout: {minutes}m, plus the time that a task's outputs take to upload."
     if timeout < seconds:
         section.fail("Timeout", f"{timeout:g} s is shorter than the export.", f"Set {advice}")
     elif timeout < 60 * minutes:
         section.warn("Timeout", f"{timeout:g} s leaves little margin.", f"Set {advice}")
     else:
-        section.ok("Timeout", f"{timeout:g} s is enough. The least to use is {advice}")
+        section.ok("Timeout", f"{timeout:g} s is enough. Use at least {advice}")
 
 
 def _remove_from_bucket(
     section: Section, entry: GenericS3, bucket: Bucket, key: str, wait: float
-) -> None:
+) -> bool:
     """Credentials that may only read leave the deletion to the driver, so wait for that."""
     if not _is_absent(bucket, key):
         with (
@@ -124,11 +130,10 @@ def _remove_from_bucket(
     while not _is_absent(bucket, key):
         if time.monotonic() > deadline:
             url = quoted(f"s3://{bucket.name}/{key}")
-            text = f"it is gone from the mount, but {url} is not seen to be gone."
-            section.fail("probe removed", text, "Delete that object by hand.")
-            return
+            section.fail(_REMOVED, f"{url} may still be there.", "Delete that object by hand.")
+            return False
         time.sleep(_POLL.total_seconds())
-    section.ok("probe removed", f"{quoted(key)} is on neither the mount nor the bucket.")
+    return True
 
 
 def _is_absent(bucket: Bucket, key: str) -> bool:

@@ -113,5 +113,5 @@ def _better_prefix(bucket: Bucket, configured: str, files: Sizes) -> str:
         for key, stored in page.items():
             if stored.size == size and f"/{key}".endswith(f"/{name}"):
                 shown = quoted(key.removesuffix(name))
-                return f"The mount seems to show {shown}. Set Prefix to that, or change the mount."
+                return f"The mount fits Prefix: {shown}. Set that, or change the mount."
     return "Check that the volume is mounted there, and correct Prefix, SubPath or the claim."

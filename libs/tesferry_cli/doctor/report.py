@@ -88,11 +88,11 @@ class Section:
     def skip(self, check: str, why: str, remedy: str) -> None:
         self._add(Status.SKIP, check, f"not checked: {why}", remedy)
 
-    def relay(self, status: Status, check: str, problem: Failure | str) -> None:
-        """One of tesferry's own messages, which give the cause and then the remedy."""
+    def relay(self, status: Status, check: str, problem: Failure | str, remedy: str = "") -> None:
+        """One of tesferry's own messages, which give a cause and then a better remedy."""
         message = problem if isinstance(problem, str) else describe(problem)
-        text, *remedy = _NEXT_SENTENCE.split(message, maxsplit=1)
-        self._add(status, check, text, "".join(remedy))
+        text, *better = _NEXT_SENTENCE.split(message, maxsplit=1)
+        self._add(status, check, text, "".join(better) or remedy)
 
     @contextmanager
     def checking(self, check: str) -> Iterator[None]:

@@ -24,7 +24,7 @@ def check_renaming(section: Section, root: Root) -> None:
         try:
             _publish_twice(section, place)
         finally:
-            if remove_from_mount(section, "clean-up", root, name):
+            if remove_from_mount(section, "clean-up", root, name) and not section.has_failures:
                 section.ok("clean-up", f"removed {name}, the empty file that these checks made.")
 
 
@@ -41,20 +41,19 @@ def check_direct(section: Section, root: Root) -> None:
 
 
 def remove_from_mount(section: Section, check: str, root: Root, name: str) -> bool:
-    """Whether there was such a file, and it is now gone."""
+    """Whether the name is now free."""
     try:
         with suppress(FileNotFoundError):
             root.stat(name)  # On a read-only mount, unlink fails even for a name that is not there.
             os.unlink(name, dir_fd=root.fileno())
-            return True
     except OSError as error:
-        if os.path.lexists(f"{root.path}/{name}"):
-            section.fail(
-                check,
-                f"{quoted(name)} could not be removed from the mount: {error.strerror}.",
-                "Remove it by hand, and let the driver delete files.",
-            )
-    return False
+        section.fail(
+            check,
+            f"{quoted(name)} could not be removed from the mount: {error.strerror}.",
+            "Remove it by hand if it stays, and let the driver delete files.",
+        )
+        return False
+    return True
 
 
 def _publish_twice(section: Section, place: Place) -> None:

@@ -1,0 +1,44 @@
+"""A checkup in the test's own process, and a stand-in for a driver that exports late."""
+
+import threading
+from contextlib import contextmanager
+
+from tesferry_cli.doctor.checkup import Checkup
+from tesferry_cli.doctor.report import Report
+from tests.support.services import config_of
+
+
+def examine(config, *, patience=60, **options):
+    """The findings by check, the last of each. Every one that is not `ok` must have a remedy."""
+    report = Report()
+    Checkup(config_of(config), report, patience=patience).run(**options)
+    assert all(finding.remedy for finding in report.findings if finding.status != "ok")
+    return {finding.check: finding for finding in report.findings}
+
+
+def failed(findings):
+    return [check for check, finding in findings.items() if finding.status == "FAIL"]
+
+
+@contextmanager
+def exporting(directory, bucket, prefix, *, delay, deletes=False):
+    """Export each visible file once, `delay` after it appears. With `deletes`, its removal too."""
+    stop, exported = threading.Event(), []
+
+    def export():
+        while not stop.wait(0.02):
+            for file in set(directory.glob("[!.]*")) - set(exported):
+                stop.wait(delay)
+                exported.append(file)
+                bucket.put(prefix + file.name, file.read_bytes())
+            for file in exported if deletes else ():
+                if not file.exists():
+                    bucket.server.client.delete_object(Bucket=bucket.name, Key=prefix + file.name)
+
+    thread = threading.Thread(target=export)
+    thread.start()
+    try:
+        yield exported
+    finally:
+        stop.set()
+        thread.join()

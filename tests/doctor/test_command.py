@@ -1,0 +1,57 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.ferry import mounted_config
+from tests.support.processes import BIN, background, installed, wait_until
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return "--config", tmp_path / "config.json"
+
+    return save
+
+
+def test_what_is_not_checked_is_said_and_is_no_failure():
+    done = installed("tesferry", "doctor")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.endswith("1 passed, 0 warned, 0 failed, 2 not checked.\n")
+
+
+def test_a_failed_check_exits_with_1_and_only_leaves_it_out(moto, saved):
+    flags = saved({"GenericS3": [moto.entry(Bucket="never-made")]})
+    done = installed("tesferry", "doctor", *flags)
+    assert done.returncode == 1
+    assert "FAIL  listing" in done.stdout
+    assert "-> Create the bucket" in done.stdout
+    assert installed("tesferry", "doctor", *flags, "--only", "cluster").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"GenericS4": []}, "Did you mean GenericS3?"),
+        ({"GenericS3": [{"Bucket": "b", "MountedRead": {"Volume": "v"}}]}, "MountedRead.Volume"),
+    ],
+)
+def test_an_invalid_config_exits_with_2(saved, config, words):
+    done = installed("tesferry", "doctor", *saved(config))
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+
+
+def test_an_interrupted_probe_is_removed(moto, mount, saved):
+    flags = saved(mounted_config(moto.new_bucket(), write=mount))
+    command = BIN / "tesferry", "doctor", *flags, "--probe"
+    with background(*command, stdout=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: list(mount.glob("tesferry-probe-*")))
+        process.send_signal(signal.SIGTERM)
+        stdout, _ = process.communicate(timeout=60)
+    assert process.returncode == 1
+    assert "ok    probe removed" in stdout
+    assert not list(mount.iterdir())
