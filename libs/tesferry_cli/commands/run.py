@@ -12,6 +12,7 @@ from tesferry_cli import local, records
 from tesferry_cli.commands import options
 from tesferry_cli.runtimes.choice import RUNTIMES, choose_runtime
 from tesferry_cli.services import Remotes
+from tesferry_cli.submitted import run_on_cluster
 from tesferry_cli.worker import Worker
 
 log = structlog.get_logger()
@@ -23,8 +24,8 @@ log = structlog.get_logger()
 @click.option(
     "--runtime",
     "runtime_name",
-    type=click.Choice(list(RUNTIMES)),
-    help="Where executors run. Default: the first of these that works.",
+    type=click.Choice([*RUNTIMES, "kubernetes"]),
+    help="Where executors run. Default: the first of the local ones that works.",
 )
 @options.work_dir_option(required=False)
 @options.remote_options
@@ -35,6 +36,12 @@ def run(
 
     TASK is a TES task in JSON or YAML, or - for standard input.
     """
+    if runtime_name == "kubernetes":
+        if work_dir or remotes.addresses.keys() - {"planner"}:
+            raise click.UsageError(
+                "On Kubernetes the planner's config decides --work-dir, --transfer and --verifier."
+            )
+        run_on_cluster(task, config, remotes)
     runtime = choose_runtime(runtime_name)
 
     def phases(worker: Worker, plan: StoragePlan) -> None:

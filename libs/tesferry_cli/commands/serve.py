@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING, cast
 
 import click
 import structlog
@@ -15,6 +16,9 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.commands import options
 from tesferry_cli.services import load_service, stop_server
 from tesferry_cli.signals import StopSignals
+
+if TYPE_CHECKING:
+    from tesferry_planner.service import PlannerService
 
 log = structlog.get_logger()
 
@@ -96,6 +100,8 @@ def serve(
     umask = os.umask(0o077)  # A Unix socket is private from the moment that it exists.
     server = Server([loaded], listen, access, health_listen=health_listen, max_calls=max_calls)
     os.umask(umask)
+    if service == "planner":
+        cast("PlannerService", loaded).start_sweeping()
     log.info("serving", service=service, address=server.address)
     with suppress(KeyboardInterrupt), signals.interrupting():
         # The kernel may hand a signal to another thread, which would not end a single long wait.

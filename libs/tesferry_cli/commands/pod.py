@@ -1,0 +1,33 @@
+"""`tesferry pod`."""
+
+import click
+
+from tesferry.v1.config_pb2 import Config
+from tesferry_cli.commands import options
+from tesferry_cli.pod.certificates import provide_certificates
+from tesferry_cli.pod.work import work as work_on
+from tesferry_planner.cluster.api import Api
+from tesferry_planner.cluster.settings import jobs_namespace, with_defaults
+
+
+@click.group(hidden=True)
+def pod() -> None:
+    """The programs of tesferry's own Jobs."""
+
+
+@pod.command()
+@click.argument("task_id")
+@click.option("--namespace", required=True, help="The task's namespace.")
+@click.option("--name", envvar="POD_NAME", required=True, help="This Pod's name.")
+def work(task_id: str, namespace: str, name: str) -> None:
+    """Be the worker of a submitted task."""
+    work_on(namespace, task_id, name)
+
+
+@pod.command()
+@options.config_option
+@click.option("--namespace", required=True, help="The services' namespace.")
+def certificates(config: Config, namespace: str) -> None:
+    """Create the TLS Secrets that do not exist."""
+    client_secret = with_defaults(config).kubernetes.client_tls_secret
+    provide_certificates(Api(namespace), Api(jobs_namespace(config)), client_secret)

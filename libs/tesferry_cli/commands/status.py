@@ -1,0 +1,39 @@
+"""`tesferry status`."""
+
+from collections.abc import Iterator
+
+import click
+from google.protobuf.json_format import MessageToJson
+
+from tesferry.errors import quoted
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.planner_pb2 import TaskStatus
+from tesferry_cli.commands import options
+from tesferry_cli.services import Remotes, connect
+from tesferry_cli.submitted import headline
+
+
+@click.command()
+@click.argument("task_id", metavar="[ID]", required=False)
+@options.config_option
+@click.option("--json", "as_json", is_flag=True, help="Print each TaskStatus as a line of JSON.")
+@options.remote_options
+def status(task_id: str | None, config: Config, as_json: bool, remotes: Remotes) -> None:
+    """Show a task on Kubernetes: its phase, and the files that it waits for.
+
+    Without ID, show every task that is not released.
+    """
+    with connect(config, remotes, "planner") as client:
+        for each in client.list_tasks() if task_id is None else [client.status(task_id)]:
+            if as_json:
+                click.echo(MessageToJson(each, preserving_proto_field_name=True, indent=None))
+            else:
+                click.echo("\n".join(_lines(each)))
+
+
+def _lines(task: TaskStatus) -> Iterator[str]:
+    yield f"{task.task_id}  {headline(task)}"
+    for file in task.waiting.files:
+        yield f"  waiting for {quoted(file.url)}: {file.seen}"
+    if more := task.waiting.count - len(task.waiting.files):
+        yield f"  and for {more} more"

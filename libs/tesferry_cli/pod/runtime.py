@@ -1,0 +1,116 @@
+"""Runs each executor in a Pod of its own."""
+
+import time
+from datetime import timedelta
+
+from tesferry import TesferryError
+from tesferry.rooted import Root, from_os_error
+from tesferry.v1.stored_pb2 import Submission
+from tesferry.v1.task_pb2 import ExecutorLog, Task
+from tesferry_cli import records
+from tesferry_cli.pod import launch
+from tesferry_cli.pod.journal import Journal
+from tesferry_cli.runtimes.interface import Step, Stopped
+from tesferry_planner.cluster import names, pods
+from tesferry_planner.cluster.api import Object
+from tesferry_planner.cluster.manifests import Manifests
+
+_STARTING_LOOK_SECONDS = 5
+_RUNNING_LOOK_SECONDS = 45
+
+
+class PodRuntime:
+    name = "kubernetes"
+    can_bind = True
+    notice = "The kubernetes runtime runs each image in a Pod of its own."
+
+    def __init__(self, journal: Journal, submission: Submission, task: Task) -> None:
+        self._journal = journal
+        self._record = journal.record
+        self._api = journal.record.api
+        self._manifests = Manifests(submission)
+        self._task = task
+
+    def run(self, step: Step) -> ExecutorLog:
+        with Root(step.workspace, seen_as=["/"]) as workspace:
+            if step.index < self._record.head.executors_begun:
+                return self._log(step, workspace, self._inherited(step))
+            self.clear()
+            try:
+                launch.prepare(step, workspace)
+            except OSError as error:
+                raise from_os_error(error, "the executor's launcher") from None
+            began = records.now()
+            try:
+                return self._log(step, workspace, self._ended(step))
+            except KeyboardInterrupt:
+                self.clear()
+                stdout, stderr = launch.tails(step, workspace)
+                raise Stopped(
+                    ExecutorLog(
+                        start_time=began, end_time=records.now(), stdout=stdout, stderr=stderr
+                    )
+                ) from None
+
+    def clear(self) -> None:
+        """Delete the task's executor Pods, and wait until none can write to the workspace."""
+        executors = self._record.owned | {names.ROLE: "executor"}
+        self._api.delete_all("Pod", executors)
+        while not all(map(pods.is_abandoned, self._api.all("Pod", executors))):
+            time.sleep(0.5)
+
+    def _ended(self, step: Step) -> Object:
+        """Create the executor's Pod, and return its container's final state."""
+        manifest = self._manifests.executor_pod(step.index)
+        name = manifest["metadata"]["name"]
+        self._journal.begin_executor(step.index)
+        try:
+            self._record.own(manifest)
+        except TesferryError as error:
+            raise step.refusal(f"could not start: {error}") from None
+        timeout = self._record.head.start_timeout.ToTimedelta()
+        for pod in self._api.follow("Pod", name, _STARTING_LOOK_SECONDS):
+            if self._state(step, pod).keys() & {"running", "terminated"}:
+                break
+            self._keep_waiting(step, pod or {}, timeout)
+        self._journal.show(f"{step.field} is running")
+        states = (
+            self._state(step, pod) for pod in self._api.follow("Pod", name, _RUNNING_LOOK_SECONDS)
+        )
+        return next(dict(state["terminated"]) for state in states if "terminated" in state)
+
+    def _keep_waiting(self, step: Step, pod: Object, timeout: timedelta) -> None:
+        if not pods.is_live(pod) or pods.is_overdue(pod, timeout):
+            raise step.refusal(f"could not start: {pods.explain(self._api, pod)}.")
+        if trouble := pods.trouble(pod):
+            self._journal.show(f"{step.field} waits: {trouble}")
+
+    def _inherited(self, step: Step) -> Object:
+        """The final state of an executor that an earlier worker began. It never runs again."""
+        pod = self._record.get_owned("Pod", f"executor{step.index}")
+        if pod and (ended := self._state(step, pod).get("terminated")):
+            return dict(ended)
+        raise step.refusal("was stopped, because its worker was lost before it had ended.")
+
+    def _state(self, step: Step, pod: Object | None) -> Object:
+        """The executor container's state, unless the cluster has interfered with it."""
+        if pod is None or not self._record.owns(pod):
+            raise step.refusal("was stopped by the cluster: its Pod was deleted.")
+        if cause := pods.disruption(pod):
+            raise step.refusal(f"was stopped by the cluster: {cause}.")
+        return pods.container_state(pod, self._manifests.executor_container)
+
+    def _log(self, step: Step, workspace: Root, ended: Object) -> ExecutorLog:
+        if ended.get("reason") not in ("Completed", "Error", "OOMKilled"):
+            raise step.refusal(f"could not run: {pods.cause(ended)}.")
+        if ended["reason"] == "OOMKilled":
+            advice = "ran out of memory (OOMKilled). Ask for more with resources.ram_gb."
+            records.note(self._task, [f"{step.field}: {advice}"])
+        stdout, stderr = launch.tails(step, workspace)
+        return ExecutorLog(
+            start_time=ended.get("startedAt") or "",
+            end_time=ended.get("finishedAt") or "",
+            stdout=stdout,
+            stderr=stderr,
+            exit_code=ended["exitCode"],
+        )
