@@ -148,7 +148,7 @@ def test_an_unreachable_service_is_a_system_error(tesferry, tmp_path):
     [
         (["--listen", "localhost"], 2, "give HOST:PORT"),
         (["--listen", "0.0.0.0:0"], 2, "--insecure"),
-        (["--listen", "127.0.0.1:0", "--tls-client-ca", __file__], 2, "needs --tls-cert"),
+        (["--listen", "127.0.0.1:0", "--tls-client-ca", __file__], 2, "without both --tls-cert"),
         (["--listen", "127.0.0.1:0", "--token-file", "/dev/null"], 2, "is empty"),
         (["--listen", "unix:/no/such/directory/s"], 1, "cannot listen"),
     ],

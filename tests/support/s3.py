@@ -3,13 +3,14 @@
 import os
 import sys
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from subprocess import DEVNULL
 
 import boto3
 from botocore.config import Config
+from botocore.exceptions import ClientError
 
 from tests.support.processes import background, free_port, port_is_open, wait_until
 
@@ -29,6 +30,10 @@ class S3Server:
             endpoint_url=self.endpoint,
             config=Config(request_checksum_calculation="when_required", proxies={}),
         )
+
+    def is_ready(self):
+        with suppress(ClientError):
+            return self.client.list_buckets()
 
     def new_bucket(self, name=None):
         name = name or f"lab-{uuid.uuid4().hex[:12]}"
@@ -94,5 +99,5 @@ def minio_server(directory):
     with background(*command, env=environment, stdout=DEVNULL):
         wait_until(lambda: port_is_open(port))
         server = S3Server(f"http://127.0.0.1:{port}")
-        server.client.list_buckets()  # boto3 retries the 503 of a server that is still starting.
+        wait_until(server.is_ready)
         yield server

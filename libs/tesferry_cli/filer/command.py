@@ -64,10 +64,10 @@ def _run(direction: str, data: str, task_root: str | None, config_file: str | No
     with (
         closing(Ferry(config)) as ferry,
         open_volume(task, task_root, config_file, publishing=direction == "outputs") as volume,
+        closing(Filer(task, config, ferry, volume)) as entries,
         ThreadPoolExecutor(1) as thread,
     ):
         # The work has a thread of its own, so that a signal never lands in its clean-up.
-        entries = Filer(task, config, ferry, volume)
         work = thread.submit(entries.stage if direction == "inputs" else entries.publish)
         try:
             with signals.interrupting():

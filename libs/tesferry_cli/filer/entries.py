@@ -50,6 +50,9 @@ class Filer:
     def cancel(self) -> None:
         self._call.cancel()
 
+    def close(self) -> None:
+        self._call.close()
+
     def _publish(
         self, output: PlannedOutput, policy: MissingOutputs.ValueType
     ) -> Iterator[Published]:

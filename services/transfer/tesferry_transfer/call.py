@@ -3,10 +3,10 @@
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 import structlog
 
@@ -15,13 +15,19 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.capacity import Capacity
 from tesferry_transfer.drafts import Drafts
 
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Closable)
 T = TypeVar("T")
 
 _PARTS_AT_ONCE = 8
 
 
 class Call:
-    """Cancellation, progress and temporary files. Every method may be used from any thread.
+    """Cancellation, progress, open stores and temporary files, for use from any thread.
 
     `owner` is the same for a call and its repeats, and different for any other call.
     """
@@ -34,6 +40,21 @@ class Call:
         self._cancelled = threading.Event()
         self._sockets: set[socket.socket] = set()
         self._lock = threading.Lock()
+        self._opened: dict[Hashable, Any] = {}
+        self._opening = threading.Lock()
+
+    def open_once(self, key: Hashable, make: Callable[[], C]) -> C:
+        """What `make` opens, shared under `key` until the call is closed."""
+        with self._opening:
+            if key not in self._opened:
+                self._opened[key] = make()
+            opened: C = self._opened[key]
+        return opened
+
+    def close(self) -> None:
+        """No work is running any more."""
+        while self._opened:
+            self._opened.popitem()[1].close()
 
     def cancel(self) -> None:
         """Make all work stop at its next chunk, and wake any that is waiting on a socket."""

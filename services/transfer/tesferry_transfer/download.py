@@ -22,6 +22,10 @@ class _Piece:
     offset: int
     end: int | None
 
+    @property
+    def remaining(self) -> int:
+        return 0 if self.end is None else self.end - self.offset
+
 
 class Downloader:
     """After `run`, the file holds every byte of one version of the source."""
@@ -43,22 +47,25 @@ class Downloader:
             try:
                 return retry(self._call, self._store.route, self._attempt)
             except GaveUpError:
-                reached = self.size - sum((p.end or 0) - p.offset for p in self._pieces or ())
+                reached = self.size - sum(each.remaining for each in self._unfinished())
                 if not self._version or reached <= furthest:
                     raise
                 furthest = reached
 
     def _attempt(self) -> None:
-        if not self._version:
-            self._start()
-        unfinished = [p for p in self._pieces or () if p.end is not None and p.offset < p.end]
         try:
-            if unfinished:
+            if not self._version:
+                self._start()
+            if unfinished := self._unfinished():
                 self._call.in_parallel(self._resume, unfinished)
         except StorageError as error:
-            if error.reason == Reason.REASON_SOURCE_CHANGED:
+            # An error after the last byte is about the file as a whole.
+            if error.reason == Reason.REASON_SOURCE_CHANGED or not self._unfinished():
                 self._version = ""
             raise
+
+    def _unfinished(self) -> list[_Piece]:
+        return [piece for piece in self._pieces or () if piece.remaining]
 
     def _start(self) -> None:
         if self._pieces is not None:
@@ -95,7 +102,6 @@ class Downloader:
         for chunk in download.chunks:
             if piece.end is not None and piece.offset + len(chunk) > piece.end:
                 if is_last:
-                    self._version = ""
                     raise StorageError(
                         Reason.REASON_SOURCE_CHANGED,
                         "the server sent more bytes than it announced. Let its writer finish.",
@@ -107,7 +113,7 @@ class Downloader:
             if piece.offset == piece.end and not is_last:
                 return
         self._call.check()  # Cancelling ends a stream of unknown length as if it were whole.
-        if piece.end is not None and piece.offset < piece.end:
+        if piece.remaining:
             raise StorageError(
                 Reason.REASON_UNAVAILABLE,
                 f"the download ended at byte {piece.offset} of {self.size}. Check the server.",

@@ -32,7 +32,7 @@ class Ferry:
         self._backends = Backends(config, self._capacity)
 
     def begin(self, plan: StoragePlan, workspace: str) -> Call:
-        """Check a plan, and start a call that `stage` or `publish` then carries out."""
+        """Check a plan, and start a call for `stage` or `publish`. The caller closes it."""
         check_plan(plan)
         for field in ("s3_read_mounts", "s3_write_mounts"):
             for index, mount in enumerate(getattr(plan, field)):
@@ -81,11 +81,8 @@ class Ferry:
 
     @contextmanager
     def _stores(self, plan: StoragePlan, call: Call, direction: str) -> Iterator[Stores]:
-        with (
-            metrics.CALLS.labels(direction).track_inprogress(),
-            Stores(self._backends, plan, call, self.directories.open_mount) as stores,
-        ):
-            yield stores
+        with metrics.CALLS.labels(direction).track_inprogress():
+            yield Stores(self._backends, plan, call, self.directories.open_mount)
 
     @contextmanager
     def _bound_inputs(self, plan: StoragePlan, workspace: Root) -> Iterator[None]:

@@ -18,3 +18,9 @@ def store_label(route: Route.ValueType) -> str:
 
 def reason_label(reason: Reason.ValueType) -> str:
     return Reason.Name(reason).removeprefix("REASON_").lower()
+
+
+# A series that is born at 1 shows no increase, so those that alerts watch start at 0.
+for _route in Route.values():
+    for _reason in (Reason.REASON_NO_SPACE, Reason.REASON_ACCESS_DENIED, Reason.REASON_FILESYSTEM):
+        ERRORS.labels(store_label(_route), reason_label(_reason))

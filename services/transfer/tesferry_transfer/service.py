@@ -1,11 +1,13 @@
 """The Transfer servicer."""
 
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import grpc
 import structlog
 
 from tesferry import parts
+from tesferry.rooted import Root
 from tesferry.v1 import transfer_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.transfer_pb2 import (
@@ -36,16 +38,14 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self, request_iterator: Iterator[StageInputsRequest], context: grpc.ServicerContext
     ) -> Iterator[StageInputsResponse]:
         request = parts.merge(request_iterator)
-        call = self._begin(request, context)
-        with self._ferry.directories.open_workspace(request.workspace, create=True) as workspace:
+        with self._call(request, context, create=True) as (call, workspace):
             yield from self._ferry.stage(request.plan, workspace, call)
 
     def PublishOutputs(
         self, request_iterator: Iterator[PublishOutputsRequest], context: grpc.ServicerContext
     ) -> Iterator[PublishOutputsResponse]:
         request = parts.merge(request_iterator)
-        call = self._begin(request, context)
-        with self._ferry.directories.open_workspace(request.workspace) as workspace:
+        with self._call(request, context, create=False) as (call, workspace):
             yield from self._ferry.publish(
                 request.plan, workspace, call, executor_failed=request.executor_failed
             )
@@ -57,11 +57,19 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self._ferry.directories.remove_workspace(request.workspace)
         return RemoveWorkspaceResponse()
 
-    def _begin(
-        self, request: StageInputsRequest | PublishOutputsRequest, context: grpc.ServicerContext
-    ) -> Call:
+    @contextmanager
+    def _call(
+        self,
+        request: StageInputsRequest | PublishOutputsRequest,
+        context: grpc.ServicerContext,
+        *,
+        create: bool,
+    ) -> Iterator[tuple[Call, Root]]:
         structlog.contextvars.bind_contextvars(task_id=request.plan.task_id)
-        call = self._ferry.begin(request.plan, request.workspace)
-        if not context.add_callback(call.cancel):
-            call.cancel()
-        return call
+        with (
+            closing(self._ferry.begin(request.plan, request.workspace)) as call,
+            self._ferry.directories.open_workspace(request.workspace, create=create) as workspace,
+        ):
+            if not context.add_callback(call.cancel):
+                call.cancel()
+            yield call, workspace

@@ -155,7 +155,7 @@ def connection_error(error: Exception, server: str) -> StorageError:
         return StorageError(
             Reason.REASON_REJECTED,
             f"the certificate of {server} is not trusted: {error.verify_message}. Name its CA in "
-            "AWS_CA_BUNDLE for S3, or in SSL_CERT_FILE for HTTPS.",
+            "AWS_CA_BUNDLE for S3, or in REQUESTS_CA_BUNDLE for HTTPS.",
         )
     cause = "it fell silent" if isinstance(error, TimeoutError) else getattr(error, "strerror", "")
     return StorageError(

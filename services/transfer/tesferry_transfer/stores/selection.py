@@ -1,8 +1,6 @@
 """Chooses the store for a URL: a mounted route of the plan if one applies, else by scheme."""
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Sequence
 
 from tesferry import routes, urls
 from tesferry.errors import StorageError
@@ -18,12 +16,10 @@ from tesferry_transfer.stores.ftp.store import FtpStore
 from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.mount import MountStore
 from tesferry_transfer.stores.s3.bucket import Bucket
-from tesferry_transfer.stores.s3.settings import Addresses
+from tesferry_transfer.stores.s3.settings import Clients, Settings
 from tesferry_transfer.stores.s3.store import S3Store
 from tesferry_transfer.stores.shared import SharedStore
 from tesferry_transfer.stores.web import Connections
-
-S = TypeVar("S", bound=Store)
 
 
 class Backends:
@@ -31,7 +27,7 @@ class Backends:
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self.config = config
-        self._s3_addresses = Addresses()
+        self._s3_clients = Clients()
         self._s3_connections = Connections(capacity.idle_timeout, capacity.concurrency)
         self._guard = Guard(config.transfer.allow_hosts, config.transfer.deny_hosts)
         self._http_connections = Connections(
@@ -40,7 +36,7 @@ class Backends:
 
     def s3(self, name: str, call: Call) -> Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
-        bucket = Bucket(name, entry, self._s3_addresses, self._s3_connections)
+        bucket = Bucket(name, Settings(entry, self._s3_clients), self._s3_connections)
         return S3Store(bucket, entry.kms_key_id, call)
 
     def by_scheme(self, scheme: str, call: Call) -> Store:
@@ -72,15 +68,6 @@ class Stores:
         self._write_mounts = list(plan.s3_write_mounts)
         self._call = call
         self._open_mount = open_mount
-        self._opened: dict[Hashable, Any] = {}
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for store in self._opened.values():
-            store.close()
 
     def for_input(self, url: str) -> tuple[Store, str]:
         """The store to read from, and the spelling of the URL to use with it."""
@@ -92,21 +79,14 @@ class Stores:
 
     def _choose(self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount]) -> Store:
         scheme = urls.scheme(url)
+        call = self._call
         if scheme != "s3":
-            return self._once(scheme, lambda: self._backends.by_scheme(scheme, self._call))
+            return call.open_once(scheme, lambda: self._backends.by_scheme(scheme, call))
         target = urls.s3_object(url)
         endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
         if mount := routes.find_route(mounts, endpoint, target):
-            return self._once(
-                id(mount), lambda: MountStore(mount, self._open_mount(mount.root), self._call)
+            return call.open_once(
+                (type(mount), mount.bucket, mount.prefix),
+                lambda: MountStore(mount, self._open_mount(mount.root), call),
             )
-        return self._once(
-            ("s3", target.bucket), lambda: self._backends.s3(target.bucket, self._call)
-        )
-
-    def _once(self, key: Hashable, make: Callable[[], S]) -> S:
-        with self._lock:
-            if key not in self._opened:
-                self._opened[key] = make()
-            store: S = self._opened[key]
-        return store
+        return call.open_once(("s3", target.bucket), lambda: self._backends.s3(target.bucket, call))
