@@ -86,7 +86,7 @@ class Stores:
         endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
         if mount := routes.find_route(mounts, endpoint, target):
             return call.open_once(
-                (type(mount), mount.bucket, mount.prefix),
+                (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),
                 lambda: MountStore(mount, self._open_mount(mount.root), call),
             )
         return call.open_once(("s3", target.bucket), lambda: self._backends.s3(target.bucket, call))
