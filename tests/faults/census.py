@@ -1,0 +1,91 @@
+"""The `tesferry` command, in a process that counts what it holds when it is asked to.
+
+SIGUSR1 logs a census. SIGUSR2 leaks a descriptor, a thread and some memory, so that a test can
+show that a census notices. Memory is counted through glibc, so this needs Linux.
+"""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+import threading
+from concurrent.futures.thread import _worker
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+PROGRAM = (sys.executable, __file__)
+# Every Python object comes from malloc, which keeps no freed block in a thread's own cache.
+ENVIRONMENT = {"PYTHONMALLOC": "malloc", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+
+_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_leaked = []
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
+
+
+def _descriptors():
+    """The number of TCP connections that this process has opened, and of all other descriptors."""
+    rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
+    listening = {row[1] for row in rows if row[3] == "0A"}
+    outgoing = {f"socket:[{row[9]}]" for row in rows if row[1] not in listening}
+    targets = []
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    connections = sum(target in outgoing for target in targets)
+    return connections, len(targets) - connections
+
+
+def _threads():
+    """The number of Python threads that idle in a named pool, and of all others.
+
+    Pools start their threads on demand. One that was leaked shows in threads of the same name.
+    """
+    frames, threads = sys._current_frames(), threading.enumerate()
+    idle = {
+        thread.name
+        for thread in threads
+        if getattr(frames.get(thread.ident), "f_code", None) is _worker.__code__
+        and not thread.name.startswith("ThreadPoolExecutor")
+    }
+    return len(idle), len(threads) - len(idle)
+
+
+def _heap_bytes():
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    heap = mallinfo()
+    return heap.uordblks + heap.hblkhd
+
+
+def _log_census(*signal_and_frame):
+    # Descriptors come first, since collecting garbage would close those that were forgotten.
+    connections, descriptors = _descriptors()
+    pooled_threads, threads = _threads()
+    structlog.get_logger().info(
+        "census",
+        connections=connections,
+        descriptors=descriptors,
+        pooled_threads=pooled_threads,
+        threads=threads,
+        heap_bytes=_heap_bytes(),
+    )
+
+
+def _leak(*signal_and_frame):
+    _leaked.extend([os.open(os.devnull, os.O_RDONLY), bytearray(16 << 20)])
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+if __name__ == "__main__":
+    from tesferry_cli.startup import tesferry
+
+    signal.signal(signal.SIGUSR1, _log_census)
+    signal.signal(signal.SIGUSR2, _leak)
+    tesferry()

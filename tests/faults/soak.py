@@ -1,0 +1,97 @@
+"""`make soak`: faulted tasks through one set of services and MinIO. See docs/operations.md."""
+
+import argparse
+import logging
+import os
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tesferry.logs import configure_logging
+from tests.faults.leaks import Leak, census
+from tests.faults.rig import every, running_rig
+from tests.support.s3 import minio_server
+
+AT_ONCE = 50
+# A soak in which tasks simply fail would find no false completion either.
+MOST_NEEDLESS_FAILURES = 0.05
+
+
+def soak(rig, tasks, crowd):
+    """Print the figures, and return those that must be zero."""
+    with rig.killing(seconds=3) as kills:
+        rounds = {"with kills": rig.round(tasks // 5, AT_ONCE)}
+    rounds["warm-up"] = rig.round(crowd, crowd)
+    before = {name: census(served) for name, served in rig.fleet.items()}
+    rounds["faulted"] = rig.round(tasks, AT_ONCE)
+    calls = []
+    with every(0.5, lambda: calls.append(rig.fleet["transfer"].metric("tesferry_transfer_calls"))):
+        rounds["concurrent"] = rig.round(crowd, crowd)
+    leaks = [Leak(name, before[name], census(served)) for name, served in rig.fleet.items()]
+
+    print_rounds(rounds)
+    print_leaks(leaks)
+    tallies = rounds.values()
+    uploads = rig.bucket.server.client.list_multipart_uploads(Bucket=rig.bucket.name)
+    print(f"\nkills: {dict(kills)}")
+    print(f"faults: {dict(sum((tally.faults for tally in tallies), Counter()))}")
+    print(f"most calls at once in the transfer service: {max(calls):.0f}")
+    print(f"multipart uploads left open: {len(uploads.get('Uploads', []))}")
+    needless = sum(len(tally.needless_failures) for tally in tallies)
+    tolerated = int(MOST_NEEDLESS_FAILURES * sum(tally.tasks for tally in tallies))
+    logged = [line["event"] for served in rig.fleet.values() for line in served.lines()]
+    return {
+        "false completions": sum(len(tally.false_completions) for tally in tallies),
+        "partial files": sum(len(tally.partial_files) for tally in tallies),
+        "temporary files left": len(rig.temporary_files()),
+        "crashed calls": logged.count("call crashed"),
+        "leaked descriptors": sum(leak.descriptors for leak in leaks),
+        "leaked threads": sum(leak.threads for leak in leaks),
+        "leaked bytes": sum(leak.memory for leak in leaks),
+        f"needless failures beyond {tolerated}": max(0, needless - tolerated),
+    }
+
+
+def print_rounds(rounds):
+    row = "{:<12}{:>7}{:>9}{:>10}{:>8}{:>19}{:>9}".format
+    print(row("round", "tasks", "faulted", "COMPLETE", "doomed", "needless failures", "seconds"))
+    for name, tally in rounds.items():
+        counts = tally.tasks, tally.faulted, tally.complete, tally.doomed
+        print(row(name, *counts, len(tally.needless_failures), round(tally.seconds)))
+    for tally in rounds.values():
+        for kind in ("false_completions", "partial_files", "needless_failures"):
+            for case in getattr(tally, kind)[:5]:
+                print(f"{kind.replace('_', ' ')}: {case}")
+
+
+def print_leaks(leaks):
+    keys = ("descriptors", "connections", "threads", "pooled_threads", "heap_bytes")
+    row = "{:<12}{:>13}{:>13}{:>10}{:>16}{:>24}".format
+    print("\n" + row("service", *(key.replace("_", " ") for key in keys)))
+    for leak in leaks:
+        print(row(leak.service, *(f"{leak.before[key]} -> {leak.after[key]}" for key in keys)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--tasks", type=int, default=1000, help="tasks of the faulted round")
+    parser.add_argument("--crowd", type=int, default=200, help="tasks that run at once")
+    arguments = parser.parse_args()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    configure_logging(sys.stderr, logging.WARNING)
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        minio_server(Path(directory, "minio")) as minio,
+        running_rig(minio, Path(directory), arguments.seed, Timeout="15s") as rig,
+    ):
+        figures = soak(rig, arguments.tasks, arguments.crowd)
+    print()
+    for name, count in figures.items():
+        print(f"{name}: {count}")
+    sys.exit(any(figures.values()))
+
+
+if __name__ == "__main__":
+    main()
