@@ -196,9 +196,13 @@ class Proxy(ThreadingHTTPServer):
     request_queue_size = 1024
     daemon_threads = False
 
-    def __init__(self, upstream, rule):
+    def __init__(self, upstream, rule, tls):
         super().__init__(("127.0.0.1", 0), _Exchange)
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(
+                self.socket, server_side=True, do_handshake_on_connect=False
+            )
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.upstream = urlsplit(upstream).netloc
         self.rule = rule
         self.requests = []
@@ -224,9 +228,12 @@ class Proxy(ThreadingHTTPServer):
 
 
 @contextmanager
-def fault_proxy(upstream, rule=lambda request: None):
-    """A running proxy in front of the plain HTTP server at the URL `upstream`."""
-    with Proxy(upstream, rule) as proxy:
+def fault_proxy(upstream, rule=lambda request: None, *, tls=None):
+    """A running proxy in front of the plain HTTP server at the URL `upstream`.
+
+    With `tls`, a server's SSLContext, the proxy itself speaks HTTPS.
+    """
+    with Proxy(upstream, rule, tls) as proxy:
         thread = threading.Thread(target=proxy.serve_forever, args=(0.02,))
         thread.start()
         try:
