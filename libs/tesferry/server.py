@@ -182,6 +182,7 @@ class _Boundary(grpc.ServerInterceptor):
         rpc = method.rpartition("/")[2]
         structlog.contextvars.clear_contextvars()
         structlog.contextvars.bind_contextvars(rpc=rpc)
+        _CALLS.labels(rpc, "internal")  # An alert sees a first crash only as a rise from zero.
         outcome = "canceled"  # gRPC closes the stream of a cancelled call, which is no Exception.
         try:
             self._authenticate(context)

@@ -15,6 +15,7 @@ VERDICTS = Counter(
     "Verdicts on files: the evidence for those verified, the reason for those that failed.",
     ["evidence", "reason"],
 )
+VERDICTS.labels("", "not_verified")  # An alert sees a first timeout only as a rise from zero.
 S3_REQUESTS = Counter(
     "tesferry_verifier_s3_requests_total", "Requests to S3.", ["operation", "outcome"]
 )
