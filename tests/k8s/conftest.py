@@ -1,0 +1,62 @@
+"""One cluster for all tests. A task mostly waits, so the tests that take `lab` run side by side."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.k8s.harness import HERE, manifest, running_cluster
+from tests.k8s.lab import open_lab
+
+_AT_ONCE = 7
+_started = {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests that have the cluster to themselves go first."""
+    for item in items:
+        if item.path.parent == HERE:
+            item.add_marker(pytest.mark.k8s)
+            item.add_marker(pytest.mark.timeout(900))
+    items.sort(key=_overlaps)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The first such test starts them all, and each then reports its own outcome."""
+    if not _overlaps(pyfuncitem):
+        return None
+    if not _started:
+        shared, pool = pyfuncitem.funcargs["lab"], pyfuncitem.funcargs["pool"]
+        for item in filter(_overlaps, pyfuncitem.session.items):
+            parameters = item.callspec.params if hasattr(item, "callspec") else {}
+            _started[item] = pool.submit(item.obj, lab=shared, **parameters)
+    _started[pyfuncitem].result()
+    return True
+
+
+def _overlaps(item):
+    return item.path.parent == HERE and "lab" in item.fixturenames
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with running_cluster() as cluster:
+        cluster.first_warnings = cluster.deploy(".")
+        default = manifest("StorageClass", "node", "storage.k8s.io/v1")
+        default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
+        cluster.apply(default | {"provisioner": "kubernetes.io/no-provisioner"})
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def pool(cluster):
+    pool = ThreadPoolExecutor(_AT_ONCE)
+    yield pool
+    pool.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture(scope="session")
+def lab(cluster, pool):
+    with open_lab(cluster) as lab:
+        yield lab

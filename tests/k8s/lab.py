@@ -1,0 +1,129 @@
+"""The `local` overlay at work, and what tests do with it."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+import yaml
+
+from tesferry.v1.planner_pb2 import Phase
+from tesferry.v1.task_pb2 import State
+from tesferry_planner.cluster.names import task_name
+from tesferry_planner.service import PlannerService
+from tests.k8s.harness import BUSYBOX, K8S, NON_ROOT, TASKS, eventually, manifest
+from tests.support.services import client_of, config_of, task_of
+
+KINDS = ("configmaps", "secrets", "jobs", "pods", "persistentvolumeclaims", "persistentvolumes")
+
+
+def shell(script, image=BUSYBOX, **fields):
+    return {"image": image, "command": ["sh", "-c", script], **fields}
+
+
+def task(task_id, *executors, **fields):
+    return task_of(id=task_id, executors=list(executors or [shell("true")]), **fields)
+
+
+def publishing(task_id):
+    """A task that counts its runs in an output on the results mount."""
+    output = {"path": "/out/runs", "url": f"s3://analysis-data/results/{task_id}/runs"}
+    return task(task_id, shell("echo ran >> /out/runs"), outputs=[output])
+
+
+def local_config(**kubernetes):
+    """The overlay's config, with other keys in its `Kubernetes` section."""
+    document = yaml.safe_load((K8S / "overlays/local/config.yaml").read_text())
+    document["Kubernetes"] |= {"WorkerImage": NON_ROOT} | kubernetes
+    return document
+
+
+def ending(ended):
+    """The state's name and the system logs, which show in a failed assertion."""
+    return State.Name(ended.state), "\n".join(ended.logs[-1].system_logs)
+
+
+def assert_complete(ended):
+    assert ended.state == State.COMPLETE, ended.logs
+
+
+class Lab:
+    """`client` calls the deployed planners. They also sweep the tasks of any other `planner`."""
+
+    def __init__(self, cluster, client):
+        self.cluster = cluster
+        self.bucket = cluster.bucket
+        self.client = client
+
+    @contextmanager
+    def planner(self, document, *, sweeping=False):
+        """A client of a planner in this process, with the deployed planners' permissions."""
+        service = PlannerService(config_of(document))
+        if sweeping:
+            service.start_sweeping()
+        with client_of(service) as client:
+            yield client
+
+    def submit(self, submitted, document=None):
+        if document is None:
+            return self.client.submit(submitted)
+        with self.planner(document) as client:
+            return client.submit(submitted)
+
+    def run(self, submitted, document=None):
+        self.submit(submitted, document)
+        return self.finish(submitted.id)
+
+    def finish(self, task_id):
+        """The final task, after a release that is shown to leave nothing."""
+        ended = self.client.wait(task_id)
+        self.client.release(task_id)
+        assert not self.folder(task_id).exists()
+        eventually(lambda: not self.owned(task_id))
+        return ended
+
+    def reach(self, task_id, condition):
+        def reached():
+            status = self.client.status(task_id)
+            assert condition(status) or not status.HasField("end_time"), self.client.get(
+                task_id
+            ).logs
+            return condition(status) and status
+
+        return eventually(reached)
+
+    def reach_executor(self, task_id):
+        self.reach(task_id, lambda status: status.detail.endswith("is running"))
+        return self.pod(task_id, "executor")
+
+    def reach_verification(self, task_id):
+        return self.reach(
+            task_id, lambda status: status.phase == Phase.PHASE_VERIFYING and status.waiting.count
+        )
+
+    def pod(self, task_id, role):
+        selector = f"tesferry/task={task_name(task_id)},tesferry/role={role}"
+        (pod,) = self.cluster.objects("pods", selector)
+        return pod
+
+    def owned(self, task_id, kinds=KINDS):
+        return sorted(
+            f"{kind}/{each['metadata']['name']}"
+            for kind in kinds
+            for each in self.cluster.objects(kind, f"tesferry/task={task_name(task_id)}")
+        )
+
+    def folder(self, task_id):
+        return self.cluster.disk / "workspace" / task_id
+
+
+@contextmanager
+def open_lab(cluster):
+    if cluster.deployed != "overlays/local":
+        keys = {"config.yaml": json.dumps({"GenericS3": [cluster.bucket.entry()]})}
+        cluster.apply(manifest("Namespace", TASKS))
+        for namespace in ("tesferry", TASKS):
+            cluster.add_secret("tesferry-keys", keys, namespace)
+        assert cluster.deploy("overlays/local") == ""
+    with pytest.MonkeyPatch.context() as patch, cluster.client() as client:
+        patch.setenv("KUBECONFIG", cluster.kubeconfig("planner", "tesferry"))
+        yield Lab(cluster, client)

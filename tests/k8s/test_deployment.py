@@ -1,0 +1,121 @@
+"""k8s/ as an operator applies it. These tests have the cluster to themselves."""
+
+import base64
+import re
+from dataclasses import replace
+
+import pytest
+import trustme
+
+from tesferry import Client, Credentials, ServiceError
+from tests.k8s.harness import K8S, address_of, manifest
+from tests.k8s.lab import assert_complete, open_lab, publishing, shell, task
+from tests.support.processes import installed
+
+
+def run_on_a_new_volume(cluster, submitted):
+    cluster.apply(cluster.host_volume(submitted.id, storageClassName="node"))
+    with cluster.client() as client:
+        client.submit(submitted)
+        ended = client.wait(submitted.id)
+        client.release(submitted.id)
+    assert not list((cluster.disk / submitted.id).iterdir())
+    return ended
+
+
+def test_the_base_applies_to_an_empty_cluster_without_warnings_and_runs_a_task(cluster):
+    assert cluster.first_warnings == ""
+    cluster.deploy(".")
+    ended = run_on_a_new_volume(cluster, task("first", shell("id -u")))
+    assert_complete(ended)
+    assert ended.logs[0].logs[0].stdout == "0\n"
+
+
+@pytest.mark.parametrize("service", ["planner", "transfer", "verifier"])
+def test_each_service_refuses_a_caller_without_the_authoritys_certificate(cluster, service):
+    trusted = cluster.credentials(service)
+    stranger = trustme.CA().issue_cert("stranger")
+    foreign = {
+        "certificate": stranger.cert_chain_pems[0].bytes(),
+        "key": stranger.private_key_pem.bytes(),
+    }
+
+    def plan_with(credentials):
+        with Client(planner=address_of(service), credentials=credentials, patience=0) as client:
+            try:
+                return client.plan(task("any")).task_id
+            except ServiceError as error:
+                return str(error)
+
+    assert re.search("^any$|UNIMPLEMENTED", plan_with(trusted))
+    for credentials in (
+        Credentials(),
+        replace(trusted, certificate=b"", key=b""),
+        replace(trusted, **foreign),
+    ):
+        assert "did not answer" in plan_with(credentials)
+
+
+def test_the_restricted_overlay_runs_a_root_image_under_one_user_and_keeps_certificates(cluster):
+    before = cluster.credentials("planner")
+    assert cluster.deploy("overlays/restricted") == ""
+    assert cluster.credentials("planner") == before
+    locked = "id -u; cat /in.txt; mkdir /data/d; touch /data/d/f; chmod 0 /data/d/f /data/d"
+    inputs = [{"path": "/in.txt", "content": "hello"}]
+    ended = run_on_a_new_volume(
+        cluster, task("confined", shell(locked), inputs=inputs, volumes=["/data"])
+    )
+    assert_complete(ended)
+    assert ended.logs[0].logs[0].stdout == "65532\nhello"
+
+
+@pytest.mark.parametrize("overlay", ["s3-files", "mountpoint"])
+def test_a_cloud_overlay_is_accepted_by_the_api_server(cluster, overlay):
+    directory = K8S / "overlays" / overlay
+    assert cluster.kubectl("apply", "--dry-run=server", "--kustomize", directory).stderr == ""
+
+
+def test_certificates_that_the_operator_supplies_are_kept(cluster, monkeypatch, tmp_path):
+    def provide():
+        return installed("tesferry", "pod", "certificates", "--config", config, "--namespace=own")
+
+    config = tmp_path / "config.yaml"
+    config.write_text("Kubernetes: {JobsNamespace: own}")
+    monkeypatch.setenv("KUBECONFIG", cluster.admin_path)
+    cluster.apply(manifest("Namespace", "own"))
+    cluster.add_secret("tesferry-server-tls", {"tls.crt": "mine"}, "own")
+    assert 'also create "tesferry-client-tls"' in provide().stderr
+    cluster.add_secret("tesferry-client-tls", {"tls.crt": "mine"}, "own")
+    assert provide().returncode == 0
+    kept = [secret["data"] for secret in cluster.objects("secrets", namespace="own")]
+    assert kept == [{"tls.crt": base64.b64encode(b"mine").decode()}] * 2
+
+
+def test_ten_tasks_spread_over_two_planners_and_outlive_a_verifier(cluster):
+    def gauges(service, name):
+        found = (
+            re.search(f"^{name} (.*)", cluster.metrics(pod), re.M)
+            for pod in cluster.replicas(service)
+        )
+        return [float(each[1]) if each else 0 for each in found]
+
+    ids = [f"ten-{number}" for number in range(10)]
+    with open_lab(cluster) as lab:
+        for task_id in ids:
+            lab.submit(publishing(task_id))
+        for task_id in ids:
+            lab.reach_verification(task_id)
+        submitted = gauges("planner", 'tesferry_planner_tasks_total{event="submitted"}')
+        assert len(submitted) == 2
+        assert all(submitted)
+
+        pending = gauges("verifier", "tesferry_verifier_pending_receipts")
+        assert (len(pending), sum(pending)) == (2, 10)
+        busiest = cluster.replicas("verifier")[pending.index(max(pending))]
+        name = busiest["metadata"]["name"]
+        cluster.kubectl("delete", "pod", name, "--namespace=tesferry", "--grace-period=1")
+        for task_id in ids:
+            cluster.export(task_id)
+        for task_id in ids:
+            assert_complete(lab.finish(task_id))
+            assert cluster.bucket.get(f"results/{task_id}/runs") == b"ran\n"

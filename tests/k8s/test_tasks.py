@@ -1,0 +1,203 @@
+"""What a task sees and leaves on a real cluster."""
+
+import base64
+import json
+import random
+import string
+
+import pytest
+
+from tesferry import ClusterError, InvalidError, limits
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.task_pb2 import FileType, State
+from tests.k8s.harness import BARE, BUSYBOX, NON_ROOT
+from tests.k8s.lab import assert_complete, ending, local_config, shell, task
+
+GENOME = {"url": "s3://analysis-data/genomes/genome.fa", "path": "/inputs/genome.fa"}
+
+
+def stdouts(ended):
+    return [log.stdout for log in ended.logs[0].logs]
+
+
+def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab):
+    url = lab.bucket.put("results/example/genome.fa", b">old!\nTTTT\n")
+    cat = {
+        "image": BUSYBOX,
+        "command": ["cat", "/inputs/genome.fa"],
+        "stdout": "/outputs/genome.fa",
+    }
+    outputs = [{"path": "/outputs/genome.fa", "url": url}]
+    lab.submit(task("example", cat, inputs=[GENOME], outputs=outputs))
+
+    status = lab.reach_verification("example")
+    assert (status.state, [file.url for file in status.waiting.files]) == (State.RUNNING, [url])
+    with pytest.raises(ClusterError, match="has not ended"):
+        lab.client.release("example")
+    assert (lab.folder("example") / "outputs/genome.fa").exists()
+    assert not lab.client.get("example").logs[0].outputs
+
+    lab.cluster.export("example")
+    ended = lab.finish("example")
+    assert_complete(ended)
+    assert lab.bucket.get("results/example/genome.fa") == b">chr1\nACGT\n"
+    assert [(file.url, file.size_bytes) for file in ended.logs[0].outputs] == [(url, 11)]
+    assert ended.inputs[0].type == FileType.FILE
+    assert stdouts(ended) == [">chr1\nACGT\n"]
+
+
+def test_a_root_and_a_non_root_executor_share_files_of_any_mode(lab):
+    private = "umask 077; mkdir /out/d; cat /shared/note /top.txt > /out/d/secret; chmod 500 /out/d"
+    ended = lab.run(
+        task(
+            "two-users",
+            shell("id -u; echo from root > /shared/note; chmod +t /shared"),
+            shell(f"id -u; {private}; ls /opt/tesferry; stat -c %a /out/d/secret", NON_ROOT),
+            inputs=[
+                {"path": "/top.txt", "content": "at the top\n"},
+                {"path": "/opt/tesferry/beside.txt", "content": "x"},
+            ],
+            volumes=["/shared"],
+            outputs=[{"path": "/out", "url": lab.bucket.url("two-users"), "type": "DIRECTORY"}],
+        )
+    )
+    assert_complete(ended)
+    first, second = map(str.split, stdouts(ended))
+    assert (first, second[0], second[-1]) == (["0"], "65532", "600")
+    assert {"beside.txt", "pyvenv.cfg"} <= set(second)
+    assert lab.bucket.get("two-users/d/secret") == b"from root\nat the top\n"
+
+
+def test_streams_and_exit_codes_need_no_shell_in_the_image(lab):
+    cat = {"image": BARE, "command": ["/cat", "-", "/absent"], "stdin": "/in.txt"}
+    ended = lab.run(
+        task(
+            "streams",
+            cat | {"stderr": "/logs/err", "ignore_error": True},
+            {"image": BARE, "command": ["sh"], "ignore_error": True},
+            shell("pwd; seq 20000 >&2; exit 3", workdir="/work"),
+            shell("echo never"),
+            inputs=[{"path": "/in.txt", "content": "fed"}],
+            outputs=[{"path": "/logs/err", "url": lab.bucket.url("streams")}],
+        )
+    )
+    assert ended.state == State.EXECUTOR_ERROR
+    fed, missing, failed = ended.logs[0].logs
+    assert (fed.exit_code, fed.stdout) == (1, "fed")
+    assert "/absent" in fed.stderr
+    assert lab.bucket.get("streams").decode() == fed.stderr
+    assert (missing.exit_code, missing.stderr) == (127, "launcher: sh: No such file or directory\n")
+    assert (failed.exit_code, failed.stdout, len(failed.stderr)) == (3, "/work\n", 10 * 1024)
+    assert failed.stderr.endswith("19999\n20000\n")
+
+
+def test_task_text_reaches_the_command_unexpanded(lab):
+    words = ["$(TES_WORK_DIR)", "$$(A)", "$$", "{{.TaskId}}", "", "two\nlines"]
+    env = {"A": "$(TES_WORK_DIR)", "odd.name": "é $$"}
+    ended = lab.run(
+        task(
+            "Odd_Id." + "X" * 121,
+            {"image": BUSYBOX, "command": ["printf", "%s|", *words]},
+            {"image": BUSYBOX, "command": ["env"], "env": env},
+            {"image": BUSYBOX, "command": ["cat", "/$(A): b/{{.TaskId}}"]},
+            inputs=[{"path": "/$(A): b/{{.TaskId}}", "content": "literal"}],
+        )
+    )
+    assert_complete(ended)
+    printed, environment, content = stdouts(ended)
+    assert printed.split("|") == [*words, ""]
+    assert {"A=$(TES_WORK_DIR)", "odd.name=é $$", "TES_WORK_DIR=/"} <= set(environment.split("\n"))
+    assert content == "literal"
+
+
+def test_an_executor_gets_only_its_mounts_and_resources_on_the_workers_node(lab):
+    template = {"spec": {"tolerations": [{"key": "batch", "operator": "Exists"}]}}
+    script = "cut -d' ' -f5 /proc/self/mountinfo; until [ -e /data/go ]; do sleep 0.2; done"
+    resources = {"ram_gb": 0.25}
+    submitted = task(
+        "confined", shell(script), inputs=[GENOME], volumes=["/data"], resources=resources
+    )
+    lab.submit(submitted, local_config(ExecutorPodTemplate=template))
+    spec = lab.reach_executor("confined")["spec"]
+    assert spec["containers"][0]["resources"]["limits"] == {"memory": "256Mi"}
+    assert spec["tolerations"][0]["key"] == "batch"
+    assert [volume["name"] for volume in spec["volumes"]] == ["workspace"]
+    assert spec["affinity"]["podAffinity"]
+
+    (lab.folder("confined") / "data/go").touch()
+    ended = lab.finish("confined")
+    assert_complete(ended)
+    runtimes_own = ("/proc", "/sys", "/dev", "/etc/")
+    mounted = {path for path in stdouts(ended)[0].split() if not path.startswith(runtimes_own)}
+    assert mounted == {"/", "/data", "/inputs/genome.fa", "/.tesferry"}
+
+
+def test_bound_inputs_are_read_only_views_and_are_not_copied(lab):
+    document = local_config()
+    document["GenericS3"][0]["MountedRead"]["Stage"] = "bind"
+    index = {"url": "s3://analysis-data/genomes/index", "path": "/data/index", "type": "DIRECTORY"}
+    script = """cat /inputs/genome.fa /data/index/part-1; ls /inputs; touch /data/index/new
+        grep -c -E ' /(inputs/genome.fa|data/index) ro,' /proc/self/mountinfo
+        until [ -e /data/go ]; do sleep 0.2; done"""
+    lab.submit(task("bind", shell(script), inputs=[GENOME, index], volumes=["/data"]), document)
+    lab.reach_executor("bind")
+    copies = [
+        path for path in lab.folder("bind").rglob("*") if path.is_file() and path.stat().st_size
+    ]
+    assert {path.parent.parent.name for path in copies} == {".tesferry"}
+
+    (lab.folder("bind") / "data/go").touch()
+    ended = lab.finish("bind")
+    assert_complete(ended)
+    assert stdouts(ended) == [">chr1\nACGT\nindexed\ngenome.fa\n2\n"]
+    assert "Read-only file system" in ended.logs[0].logs[0].stderr
+
+
+def test_a_large_task_and_its_record_stay_below_a_mebibyte_per_object(lab):
+    noise = random.Random(1)
+    contents = [
+        base64.b64encode(noise.randbytes(limits.CONTENT_BYTES * 3 // 4)).decode()
+        for _ in range(limits.TOTAL_CONTENT_BYTES // limits.CONTENT_BYTES - 1)
+    ]
+    contents += ["".join(noise.choices(string.ascii_letters, k=100)) for _ in range(20_000)]
+    inputs = [{"path": f"/in/{number}", "content": text} for number, text in enumerate(contents)]
+    with pytest.raises(InvalidError, match="volumes") as refusal:
+        lab.submit(task("large", inputs=inputs))
+    assert refusal.value.reason == Reason.REASON_LIMIT_EXCEEDED
+
+    count = shell("find /in -type f | xargs cat | wc -c")
+    lab.submit(task("large", count, inputs=inputs, volumes=["/in"]))
+    lab.client.wait("large")
+    secrets = lab.cluster.objects("secrets", "tesferry/task=large")
+    assert len(secrets) > 16
+    assert max(len(json.dumps(secret)) for secret in secrets) < limits.MIB
+    ended = lab.finish("large")
+    assert_complete(ended)
+    assert stdouts(ended) == [f"{sum(map(len, contents))}\n"]
+    assert [each.content for each in ended.inputs] == contents
+
+
+def test_repeating_a_submit_runs_nothing_twice_and_a_different_task_is_refused(lab):
+    submitted = task("once", shell("echo ran"))
+    first = lab.submit(submitted)
+    assert lab.submit(submitted, local_config()).create_time == first.create_time
+    with pytest.raises(ClusterError, match="a different task"):
+        lab.submit(task("once", shell("echo other")))
+    ended = lab.client.wait("once")
+    assert lab.submit(submitted).state == State.COMPLETE
+    assert lab.client.cancel("once").state == State.COMPLETE
+    assert "once" in [status.task_id for status in lab.client.list_tasks()]
+    assert lab.finish("once") == ended
+
+    lab.client.release("once")
+    for call in (lab.client.get, lab.client.status, lab.client.cancel):
+        with pytest.raises(ClusterError, match="there is no task"):
+            call("once")
+
+
+def test_a_missing_input_fails_the_task_before_any_executor(lab):
+    absent = {"url": "s3://analysis-data/genomes/absent.fa", "path": "/inputs/absent.fa"}
+    ended = lab.run(task("no-input", inputs=[absent]))
+    state, logs = ending(ended)
+    assert (state, stdouts(ended)) == ("SYSTEM_ERROR", [])
+    assert "absent.fa" in logs
