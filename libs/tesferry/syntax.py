@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import yaml
@@ -18,6 +19,8 @@ _OPENS_AS_JSON = re.compile(rb'(?:\s|%b)*+\{(?:\s|%b)*+"' % (_COMMENT, _COMMENT)
 # The `//` of an unquoted URL is no comment.
 _STRING_OR_COMMENT = re.compile(rb"%b|(?<![^\s,{}\[\]\"])(?:%b)" % (_STRING, _COMMENT), re.DOTALL)
 _STRING_OR_LAST_COMMA = re.compile(_STRING + rb"|,(?=\s*+[\]}])", re.DOTALL)
+_STRING_OR_OPENER = re.compile(_STRING + rb"|[,{\[]", re.DOTALL)
+_TOO_MANY = f"it has more than {limits.DOCUMENT_VALUES} values. Split it"
 
 # What pasted text brings along, and YAML's own messages do not name.
 _STRAYS = {
@@ -42,6 +45,7 @@ def parse(data: bytes) -> object:
     if len(data) > limits.DOCUMENT_BYTES:
         raise DocumentSyntaxError(f"it is over {limits.DOCUMENT_BYTES // limits.MIB} MiB. Split it")
     data = data.removeprefix(codecs.BOM_UTF8)
+    _count_json_values(data)
     try:
         return _parse_json(data)
     except (ValueError, RecursionError):
@@ -50,6 +54,14 @@ def parse(data: bytes) -> object:
     if _OPENS_AS_JSON.match(data) and (uncommented := _blanked(_STRING_OR_COMMENT, data)) != data:
         return _parse_uncommented(uncommented)
     return _parse_yaml(data)
+
+
+def _count_json_values(data: bytes) -> None:
+    """Refuse a flood of tiny values, each of which would take far more memory than its text."""
+    if sum(map(data.count, b",{[")) > limits.DOCUMENT_VALUES:
+        openers = (match for match in _STRING_OR_OPENER.finditer(data) if not match[1])
+        if next(islice(openers, limits.DOCUMENT_VALUES, None), None):
+            raise DocumentSyntaxError(_TOO_MANY)
 
 
 def _parse_json(data: bytes) -> object:
@@ -154,9 +166,15 @@ def _check_shape(data: bytes) -> None:
         elif isinstance(event, yaml.AliasEvent):
             values += anchored.get(event.anchor, 0)
             aliased += anchored.get(event.anchor, 0)
-        if len(opened) > limits.DOCUMENT_DEPTH:
-            raise DocumentSyntaxError(f"it nests deeper than {limits.DOCUMENT_DEPTH}. Flatten it")
-        if aliased > limits.ALIASED_VALUES:
-            raise DocumentSyntaxError(
-                f"its aliases stand for more than {limits.ALIASED_VALUES} values. Use fewer"
-            )
+        _check_counts(len(opened), aliased, values)
+
+
+def _check_counts(depth: int, aliased: int, values: int) -> None:
+    if depth > limits.DOCUMENT_DEPTH:
+        raise DocumentSyntaxError(f"it nests deeper than {limits.DOCUMENT_DEPTH}. Flatten it")
+    if aliased > limits.ALIASED_VALUES:
+        raise DocumentSyntaxError(
+            f"its aliases stand for more than {limits.ALIASED_VALUES} values. Use fewer"
+        )
+    if values > limits.DOCUMENT_VALUES:
+        raise DocumentSyntaxError(_TOO_MANY)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from tesferry import paths
 
 SCHEMES = ("s3", "http", "https", "ftp", "file")
+S3_BUCKET = re.compile(r"s3://[a-z0-9_][a-z0-9._-]{0,254}(?:/|\Z)", re.IGNORECASE | re.ASCII)
 _LITERAL = ("s3", "file")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(?=/)")
 _QUERY = re.compile(r"(?=[?#])")

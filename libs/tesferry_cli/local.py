@@ -16,6 +16,7 @@ import structlog
 
 from tesferry import InvalidError, task_document
 from tesferry.errors import quoted
+from tesferry.rooted import from_os_error
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import State, Task
@@ -26,6 +27,8 @@ from tesferry_cli.signals import StopSignals
 from tesferry_cli.worker import Worker
 
 log = structlog.get_logger()
+
+_MARK = ".tes-workspace"
 
 
 def task_id(task: Task, work_dir: Path | None = None) -> str:
@@ -80,6 +83,25 @@ def work(
         if plan is not None and work_dir is None:
             _release(worker)
     print_report(record)
+
+
+def start_afresh(worker: Worker, plan: StoragePlan) -> None:
+    """Keep what an earlier run left in a kept workspace from passing for this run's work.
+
+    Only a directory that `run` found empty is marked as its own, and has anything deleted.
+    """
+    workspace = Path(worker.workspace)
+    try:
+        if (workspace / _MARK).exists():
+            worker.clear_mounts(plan)
+        elif workspace.exists() and any(workspace.iterdir()):
+            held = "held files already. Executors may see them, and they may be published."
+            records.note(worker.record, [f"The workspace {quoted(worker.workspace)} {held}"])
+        else:
+            workspace.mkdir(parents=True, exist_ok=True)
+            (workspace / _MARK).touch()
+    except OSError as error:
+        raise from_os_error(error, worker.workspace) from None
 
 
 def print_report(record: Task) -> NoReturn:

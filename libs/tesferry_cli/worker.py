@@ -149,6 +149,11 @@ class Worker:
         self._settle(verification)
         self.has_unpublished_outputs = False
 
+    def clear_mounts(self, plan: StoragePlan) -> None:
+        """Delete the parts of the workspace that executors will see."""
+        for mount in plan.mounts:
+            self._client.remove_workspace(self.record.id, self.workspace + mount.path)
+
     def remove_workspace(self) -> None:
         """Delete the workspace. A failure is noted, and does not change the task's state."""
         try:

@@ -208,3 +208,38 @@ def test_an_endless_task_is_refused():
 
 def test_version():
     assert installed("tesferry", "--version").stdout == f"tesferry {version('tesferry')}\n"
+
+
+def test_a_second_run_in_a_work_dir_starts_afresh(tesferry, tmp_path):
+    flags = ("--runtime", "process", "--work-dir", tmp_path / "kept")
+    task = {"volumes": ["/v"], "outputs": SURE_AND_MAYBE[:1]}
+    tesferry("run", *flags, executors=[shell("touch job/sure v/left")], **task)
+    (tmp_path / "kept/notes").write_text("mine")
+
+    ending = tesferry("run", *flags, executors=[shell("ls v")], **task)
+
+    assert (ending.state, ending.log["logs"][0].get("stdout", "")) == ("SYSTEM_ERROR", "")
+    assert (tmp_path / "kept/notes").read_text() == "mine"
+
+
+def test_nothing_is_deleted_from_a_directory_that_run_did_not_start(tesferry, tmp_path):
+    (tmp_path / "mine/v").mkdir(parents=True)
+    (tmp_path / "mine/v/precious").touch()
+
+    ending = tesferry(
+        "run", "--runtime", "process", "--work-dir", tmp_path / "mine", volumes=["/v"]
+    )
+
+    assert "held files already" in ending.system_logs
+    assert (tmp_path / "mine/v/precious").exists()
+
+
+@pytest.mark.parametrize(
+    ("executors", "field"),
+    [([], "executors"), ([shell("sort", stdin="/o/f", stdout="/o//f")], "executors[0].stdin")],
+)
+def test_a_task_that_could_only_lose_work_is_refused(tesferry, executors, field):
+    ending = tesferry("run", "--runtime", "process", executors=executors, volumes=["/o"])
+
+    assert (ending.code, ending.stdout) == (2, "")
+    assert f"error: {field}: " in ending.stderr

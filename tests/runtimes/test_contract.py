@@ -59,6 +59,12 @@ def test_streams_are_files_and_their_ends_are_logged(tesferry, runtime):
     assert stored == {"sorted": "a\nb\n", "errors": "oops\n", "both": "one\ntwo\n"}
 
 
+def test_reopening_dev_stdout_loses_nothing(tesferry, runtime):
+    script = "echo first; echo second > /dev/stdout; echo last"
+    tesferry.run(runtime, shell(script, stdout="/o/log"), outputs=[output("/o/log")])
+    assert (tesferry.share / "log").read_text() == "first\nsecond\nlast\n"
+
+
 def test_tails_are_bounded_and_need_not_be_text(tesferry, runtime):
     script = r"seq 200000; printf 'end\377'"
     ending = tesferry.run(runtime, shell(script), shell(script, stdout="/o/all"))

@@ -81,7 +81,7 @@ def test_a_mount_that_became_a_link_is_not_followed(tesferry, isolating, tmp_pat
 
 
 def test_the_sandbox_shows_tools_and_nothing_else_of_the_host(tesferry, tmp_path):
-    hidden = [tmp_path, __file__, "/etc/shadow", "/run", "/var", "/home", "/root"]
+    hidden = [tmp_path, __file__, "/etc/shadow", "/run", "/var/lib", "/home", "/root"]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         dial = f"exec 3<>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
         ending = tesferry.run(
@@ -136,3 +136,9 @@ def test_a_container_that_cannot_start_is_a_system_error(tesferry, podman):
     ending = tesferry.run("container", shell("true"), inputs=inputs)
     assert (ending.state, ending.exit_codes) == ("SYSTEM_ERROR", [])
     assert "not a directory" in ending.system_logs
+
+
+@pytest.mark.real
+def test_the_sandbox_knows_localhost_and_has_var_tmp(tesferry):
+    ending = tesferry.run("sandbox", shell("touch /var/tmp/f; getent hosts localhost"))
+    assert ending.printed[0].startswith("127.0.0.1")

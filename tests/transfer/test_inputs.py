@@ -166,3 +166,51 @@ def test_file_urls_are_off_without_both_base_paths(shared, start):
     ferry = start({"SharedVolume": {"HostBasePath": "/shared"}})
 
     assert reasons(ferry.client.stage(plan, ferry.workspace)) == ["NOT_CONFIGURED"]
+
+
+def test_two_spellings_of_one_source_are_no_conflict(shared, mount):
+    write_tree(mount, {"d/a": b"a"})
+
+    shared.stage(
+        {"url": "/shared/d", "path": "/in", "type": "DIRECTORY"},
+        {"url": "file:///shared/d/a", "path": "/in/a"},
+        {"url": "file:/shared/d//a", "path": "/in/a"},
+    ).check()
+
+    assert shared.files() == {"in/a": b"a"}
+
+
+def test_a_directory_in_a_files_place_is_blamed_and_not_the_source(shared, mount):
+    write_tree(mount, {"f": b"1"})
+    shared.make({"/in/f/inner": b"2"})
+
+    assert reasons(shared.stage({"url": "/shared/f", "path": "/in/f"})) == ["CONFLICT"]
+
+
+def test_content_typed_as_a_directory_is_a_file_with_a_warning(shared):
+    staging = shared.stage({"content": "", "path": "/in/d", "type": "DIRECTORY"}).check()
+
+    assert (staging.types, len(staging.warnings)) == ({"/in/d": FileType.FILE}, 1)
+
+
+@pytest.mark.parametrize("url", ["s3:/xlab/f", "s3:///lab/f"])
+def test_a_malformed_s3_url_reaches_no_bucket(shared, url):
+    plan = shared.plan(inputs=[{"url": "s3://lab/f", "path": "/f"}])
+    plan.inputs[0].url = url
+
+    assert reasons(shared.client.stage(plan, shared.workspace)) == ["INVALID_TASK"]
+
+
+def test_cromwells_commands_can_make_their_own_directories(shared):
+    script = "/cromwell-executions/call/execution/script"
+
+    shared.stage(
+        {"content": "mkdir sub", "path": script},
+        outputs=[
+            {"path": script, "url": "/shared/script"},
+            {"path": script.replace("script", "sub/o"), "url": "/shared/o"},
+        ],
+        executors=[{"command": ["/bin/bash", script]}],
+    ).check()
+
+    assert os.listdir(shared.workspace / "cromwell-executions/call/execution") == ["script"]

@@ -162,3 +162,21 @@ def test_a_stale_mount_is_reported_without_a_fallback(start, ferry, lab, mount, 
 
     assert (reasons(staging), ferry.files()) == (["UNAVAILABLE"], {})
     assert "remount" in staging.failures[0].message
+
+
+def test_a_mount_with_nothing_on_it_is_a_missing_input(ferry, lab, mount):
+    (mount / "g.fa").unlink()
+
+    staging = ferry.stage({"url": lab.url("ref/"), "path": "/in", "type": "DIRECTORY"})
+
+    assert reasons(staging) == ["NOT_FOUND"]
+    assert "driver is running" in staging.failures[0].message
+
+
+@pytest.mark.parametrize("name", ["http%3A%2F%2Fexample%2Fx", "a%5Cb", "..a", "%2e%2e."])
+def test_names_that_only_look_like_traversal_are_read(ferry, lab, mount, name):
+    write_tree(mount, {name: b"1"})
+
+    ferry.stage({"url": lab.url(f"ref/{name}"), "path": "/f"}).check()
+
+    assert ferry.files() == {"f": b"1"}

@@ -201,3 +201,12 @@ def test_a_link_to_a_bound_input_publishes_the_bytes_on_the_read_mount(start, la
 
     assert lab.contents() == {"o/g": b"genome", "o/d/p": b"panel"}
     assert reasons(publication) == ["UNSAFE_PATH"]
+
+
+def test_a_link_on_the_shared_volume_is_replaced_and_not_written_through(shared, mount, secret):
+    (mount / "f").symlink_to(secret)
+    shared.make({"/o/f": b"1"})
+
+    shared.publish({"path": "/o/f", "url": "/shared/f"}).check()
+
+    assert (read_tree(mount), secret.read_bytes()) == ({"f": b"1"}, b"secret")

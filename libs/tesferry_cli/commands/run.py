@@ -5,7 +5,9 @@ from pathlib import Path
 import click
 import structlog
 
+from tesferry import InvalidError
 from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import Task
 from tesferry_cli import local, records
@@ -36,6 +38,12 @@ def run(
 
     TASK is a TES task in JSON or YAML, or - for standard input.
     """
+    if not task.executors:
+        raise InvalidError(
+            Reason.REASON_INVALID_TASK,
+            "is missing or empty. Give at least one, or use `tesferry stage` and `publish`.",
+            field="executors",
+        )
     if runtime_name == "kubernetes":
         if work_dir or remotes.addresses.keys() - {"planner"}:
             raise click.UsageError(
@@ -48,6 +56,8 @@ def run(
         log.info("using a runtime", runtime=runtime.name, notice=runtime.notice)
         worker.record.logs[-1].metadata["runtime"] = runtime.name
         records.note(worker.record, [runtime.notice])
+        if work_dir:
+            local.start_afresh(worker, plan)
         worker.stage(plan)
         worker.execute(plan, runtime)
         worker.verify(worker.publish(plan))

@@ -21,7 +21,7 @@ _SETTINGS = tuple(
 )
 _HIDDEN = ("/usr/etc", "/usr/local/etc")
 _NOBODY = "65534"
-_MOST_ARGUMENTS = 9000  # bubblewrap's own limit.
+_MOST_ARGUMENTS = 8990  # bubblewrap takes 9000, and a few are added after the count.
 
 
 class SandboxRuntime(host.HostRuntime):
@@ -33,7 +33,7 @@ class SandboxRuntime(host.HostRuntime):
         self._isolation = [
             shutil.which("bwrap") or "bwrap",
             *("--unshare-all", "--die-with-parent", "--cap-drop", "ALL"),
-            *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"),
+            *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp"),
         ]
         if os.geteuid() == 0:  # Tools such as tar expect root to have the powers just dropped.
             self._isolation += ["--unshare-user", "--uid", _NOBODY, "--gid", _NOBODY]
@@ -54,11 +54,15 @@ class SandboxRuntime(host.HostRuntime):
                 "has more mounts and arguments than bubblewrap takes. List the inputs' directory "
                 "in `volumes`, so that one mount covers them."
             )
-        with tempfile.TemporaryFile() as status:
+        with tempfile.TemporaryFile() as status, tempfile.TemporaryFile(buffering=0) as hosts:
+            os.pwrite(hosts.fileno(), b"127.0.0.1 localhost\n", 0)
+            options = ["--file", str(hosts.fileno()), "/etc/hosts", *options]
             report = ("--json-status-fd", str(status.fileno()))
             command = [*self._isolation, *options, *report, "--", *step.executor.command]
             # The task's variables go in as options: LD_PRELOAD must not reach bubblewrap itself.
-            code = host.supervise(command, streams, env={}, pass_fds=[status.fileno()])
+            code = host.supervise(
+                command, streams, env={}, pass_fds=[status.fileno(), hosts.fileno()]
+            )
             status.seek(0)
             if b'"exit-code"' in status.read():  # Written only if the command really started.
                 return code

@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
+from selectors import EVENT_READ, DefaultSelector
 from typing import Self
 
 from tesferry import StorageError, paths
@@ -15,7 +17,7 @@ from tesferry_cli.runtimes.interface import TAIL_BYTES, Step
 from tesferry_cli.runtimes.mounts import open_as_executor
 
 _NULL = "/dev/null"
-_DRAIN_SECONDS = 2
+_LARGEST_PIPE = 1 << 20
 
 
 @contextmanager
@@ -33,7 +35,7 @@ def blaming(step: Step, key: str) -> Iterator[None]:
 
 
 class FileSink:
-    """A file that the executor writes itself, at full speed."""
+    """A file that an executor Pod has written."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -45,29 +47,56 @@ class FileSink:
         os.close(self.fd)
 
 
-class PipeSink:
-    """A pipe of which only the end is kept. Asking for that end closes it."""
+class Sink:
+    """A pipe whose bytes go to a file, if there is one, and whose end is kept.
 
-    def __init__(self) -> None:
+    The executor never gets the file itself: `> /dev/stdout` would open it anew and truncate it.
+    """
+
+    def __init__(self, file: int | None) -> None:
         source, self.fd = os.pipe()
         self._tail = b""
-        self._reader = threading.Thread(target=self._read, args=(source,), daemon=True)
+        self._error: OSError | None = None
+        self._reader = threading.Thread(target=self._pump, args=(source, file), daemon=True)
         self._reader.start()
 
     def tail(self) -> bytes:
+        """Call it once the executor has ended. Raises OSError if the file is not whole."""
         self.close()
+        if self._error:
+            raise self._error
         return self._tail
 
     def close(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)
             self.fd = -1
-            self._reader.join(_DRAIN_SECONDS)  # A daemon that left its process group may hold it.
+            self._reader.join()
 
-    def _read(self, source: int) -> None:
-        while chunk := os.read(source, 1 << 16):
-            self._tail = (self._tail + chunk)[-TAIL_BYTES:]
-        os.close(source)
+    def _pump(self, source: int, file: int | None) -> None:
+        try:
+            with (
+                open(source, "rb", buffering=0) as pipe,
+                open(os.devnull if file is None else file, "wb") as destination,
+            ):
+                for chunk in self._chunks(pipe):
+                    self._tail = (self._tail + chunk)[-TAIL_BYTES:]
+                    destination.write(chunk)
+                    destination.flush()
+        except OSError as error:
+            self._error = error
+
+    def _chunks(self, pipe: FileIO) -> Iterator[bytes]:
+        """Ends after `close` even if a daemon that left the executor's group holds the pipe."""
+        with DefaultSelector() as selector:
+            selector.register(pipe, EVENT_READ)
+            is_last = False
+            while not is_last:
+                is_last = self.fd < 0
+                if selector.select(0 if is_last else 0.1):
+                    if not (chunk := pipe.read(_LARGEST_PIPE)):
+                        return
+                    yield chunk
 
 
 class Streams:
@@ -98,20 +127,19 @@ class Streams:
 
     def tails(self) -> list[str]:
         """The end of stdout and of stderr. Call it once the executor has ended."""
-        return [
-            "" if target == _NULL else sink.tail().decode(errors="replace")
-            for target, sink in zip(self._targets, (self.stdout, self.stderr), strict=True)
-        ]
+        tails = []
+        for key, target in zip(("stdout", "stderr"), self._targets, strict=True):
+            with blaming(self._step, key):
+                tail = getattr(self, key).tail()
+            tails.append("" if target == _NULL else tail.decode(errors="replace"))
+        return tails
 
-    def _open_sink(self, path: str) -> FileSink | PipeSink:
-        sink: FileSink | PipeSink
-        if path in (_NULL, "/dev/stdout", "/dev/stderr"):
-            sink = PipeSink()  # Even for /dev/null: a runtime's own complaint arrives here.
-        else:
+    def _open_sink(self, path: str) -> Sink:
+        file = None  # Even /dev/null gets a pipe: a runtime's own complaint arrives there.
+        if path not in (_NULL, "/dev/stdout", "/dev/stderr"):
             self._workspace.make_directory(path.rpartition("/")[0], 0o777)
-            sink = FileSink(self._workspace.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC))
-        self._opened.callback(sink.close)
-        return sink
+            file = self._workspace.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        return self._opened.enter_context(closing(Sink(file)))
 
     def _open_source(self, path: str) -> int:
         if path in (_NULL, "/dev/stdin"):

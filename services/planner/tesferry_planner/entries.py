@@ -24,7 +24,7 @@ def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: F
             plan.inputs.append(entry)
             continue
         first = plan.inputs[positions[path]]
-        if (first.url, first.content) == (entry.url, entry.content):
+        if (urls.identity(first.url), first.content) == (urls.identity(entry.url), entry.content):
             _merge("inputs", first, entry, findings)
         else:
             findings.refuse(
@@ -47,7 +47,7 @@ def plan_outputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: 
                 f"their braces give more than {limits.TASK_ENTRIES} patterns in all. Use *.",
             )
             break
-        key = (entry.path, entry.path_prefix, _canonical(entry.url))
+        key = (entry.path, entry.path_prefix, urls.identity(entry.url))
         if key in positions:
             _merge("outputs", plan.outputs[positions[key]], entry, findings)
         elif entry.path:
@@ -133,11 +133,6 @@ def _merge(
     )
 
 
-def _canonical(url: str) -> str:
-    """One spelling for `file:///a`, `file:/a` and `/a`."""
-    return urls.file_path(url) if urls.scheme(url) == "file" else url
-
-
 def _check_destinations(outputs: Sequence[PlannedOutput], findings: Findings) -> None:
     """Directories and patterns may share a URL: whether their files collide is known only later."""
     positions: dict[str, int] = {}
@@ -147,7 +142,7 @@ def _check_destinations(outputs: Sequence[PlannedOutput], findings: Findings) ->
             continue
         if urls.names_directory(destination):
             destination = urls.child(destination, entry.path.rpartition("/")[2])
-        first = outputs[positions.setdefault(_canonical(destination), position)]
+        first = outputs[positions.setdefault(urls.identity(destination), position)]
         if first.path != entry.path:
             findings.refuse(
                 f"outputs[{entry.index}].url",

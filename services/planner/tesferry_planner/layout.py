@@ -2,7 +2,7 @@
 
 import posixpath
 
-from tesferry import patterns, urls
+from tesferry import paths, patterns, urls
 from tesferry.errors import quoted
 from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
 from tesferry.v1.task_pb2 import DIRECTORY, Executor, Task
@@ -30,6 +30,7 @@ class Layout:
         self.directories: set[Place] = set()
         self.output_parents: set[Place] = set()
         self._top_level_files: dict[str, Place] = {}
+        self._published_inputs: dict[str, Place] = {}
 
         for index, volume in enumerate(task.volumes):
             if path := container_path(f"volumes[{index}]", volume, findings):
@@ -94,6 +95,8 @@ class Layout:
         field = f"inputs[{entry.index}].path"
         place = self.trie.add(entry.path, field)
         place.input_by = field
+        if place.is_published:
+            self._published_inputs[entry.path] = place
         # Inline content and HTTP give files. With any other source, only staging tells for sure.
         if entry.HasField("content") or urls.scheme(entry.url) in HTTP_SCHEMES:
             place.file_by = field
@@ -112,6 +115,26 @@ class Layout:
                 self._findings.refuse(field, f"{quoted(text)} ends in a slash. Name a file.")
             elif path not in _DEVICES[name]:
                 self._add_stream(field, path, is_read=name == "stdin")
+
+        self._check_streams(where, executor)
+        if not executor.workdir:
+            self._infer_workdir(executor)
+
+    def _check_streams(self, where: str, executor: Executor) -> None:
+        written = {paths.normalise(text) for text in (executor.stdout, executor.stderr) if text}
+        if f"{where}.stdin" in self.stdins and paths.normalise(executor.stdin) in written:
+            self._findings.refuse(
+                f"{where}.stdin",
+                "is also the executor's stdout or stderr, which would empty it before it is read. "
+                "Write to another file.",
+            )
+
+    def _infer_workdir(self, executor: Executor) -> None:
+        """Cromwell sends no workdir: its script, which it also publishes, enters its directory."""
+        for argument in executor.command:
+            place = self._published_inputs.get(argument)
+            if place and (directory := posixpath.dirname(argument)) != "/":
+                self.trie.add(directory, place.input_by).is_workdir = True
 
     def _add_stream(self, field: str, path: str, *, is_read: bool) -> None:
         place = self.trie.add(path, field)

@@ -8,7 +8,6 @@ from tesferry.errors import quoted
 from tesferry.v1.config_pb2 import SharedVolume
 from tesferry_planner.findings import Findings
 
-_S3_BUCKET = re.compile(r"s3://[a-z0-9_][a-z0-9._-]{0,254}(?:/|\Z)", re.IGNORECASE | re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SUPPORTED = f"The supported schemes are {', '.join(urls.SCHEMES)}."
 
@@ -54,7 +53,7 @@ def check_url(
         complaint = _file_complaint(urls.file_path(url), shared, is_input)
     elif scheme != "s3":
         complaint = _server_complaint(url, scheme)
-    elif not _S3_BUCKET.match(url):
+    elif not urls.S3_BUCKET.match(url):
         complaint = (
             "has no valid bucket name. Write s3://bucket/key, with only letters, digits, `.`, `_` "
             "and `-` in the bucket."

@@ -100,6 +100,10 @@ def _needed_for_rename(operation: str) -> Iterator[None]:
             Reason.REASON_UNAVAILABLE,
             "its temporary file was removed by something else. Run one call per task at a time.",
         ) from None
+    except IsADirectoryError:
+        raise StorageError(
+            Reason.REASON_CONFLICT, "a directory is in its place. Give one of them another path."
+        ) from None
     except OSError as error:
         translated = from_os_error(error)
         if translated.reason not in (Reason.REASON_FILESYSTEM, Reason.REASON_ACCESS_DENIED):

@@ -7,6 +7,7 @@ from tesferry import paths
 from tesferry.errors import InvalidError, quoted
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import FileType
 from tesferry.versions import check_plan_version
 
 
@@ -23,8 +24,11 @@ def check_plan(plan: StoragePlan) -> None:
             if path != paths.normalise(path) or "\0" in path:
                 raise _malformed(field, f"{quoted(path)} is not a normalised absolute path")
     for mount in plan.s3_write_mounts:
-        if mount.timeout.ToNanoseconds() <= 0:
-            raise _malformed("s3_write_mounts", "a timeout is not positive")
+        if not 0 < mount.timeout.ToNanoseconds() < 10**18:
+            raise _malformed("s3_write_mounts", "a timeout is not between 0 and 30 years")
+    for field, entries in (("inputs", plan.inputs), ("outputs", plan.outputs)):
+        if not {entry.type for entry in entries} <= set(FileType.values()):
+            raise _malformed(field, "an entry has an unknown type")
 
 
 def check_write_roots(plan: StoragePlan) -> None:

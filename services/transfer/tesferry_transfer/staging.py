@@ -60,7 +60,7 @@ class Stager:
 
     def _input(self, entry: PlannedInput, job: Job) -> Iterator[Step]:
         if not entry.url:
-            yield from self._inline(entry.content.encode(), job)
+            yield from self._inline(entry, job)
             return
         store, job.url = self._stores.for_input(entry.url)
         job.route = Route.ROUTE_BIND if entry.path in self._bound else store.route
@@ -86,12 +86,14 @@ class Stager:
                 found.warning = mismatch(job.path, entry.type, found.type)
             yield from steps
 
-    def _inline(self, content: bytes, job: Job) -> Iterator[Step]:
-        job.route = Route.ROUTE_INLINE
+    def _inline(self, entry: PlannedInput, job: Job) -> Iterator[Step]:
+        job.route, content = Route.ROUTE_INLINE, entry.content.encode()
         if self._claims.take(job.path, ""):
             with self._replacing(job.path) as draft:
                 write_at(draft.fd, content, 0)
-            yield job.result(FileType.FILE, len(content))
+            result = job.result(FileType.FILE, len(content))
+            result.warning = mismatch(job.path, entry.type, FileType.FILE)
+            yield result
 
     def _file(self, store: Store, job: Job) -> Iterator[Step]:
         if job.route == Route.ROUTE_BIND:
@@ -103,7 +105,7 @@ class Stager:
             download = Downloader(store, job.url, draft.fd, self._call)
             download.run()
             # Only now is it certain that this input is a file, and so claims its path.
-            is_first = self._claims.take(job.path, job.url)
+            is_first = self._claims.take(job.path, urls.identity(job.url))
             draft.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
         if is_first:
             yield job.result(FileType.FILE, download.size)

@@ -22,6 +22,9 @@ _OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLO
 class DirectoryStore(Store):
     """A listing's cursors are subdirectories."""
 
+    # Whether a file may take the place of a link. It is never written through one.
+    replaces_links = False
+
     def __init__(self, root: Root, call: Call, *, direct: bool = False) -> None:
         self._root = root
         self._call = call
@@ -49,7 +52,8 @@ class DirectoryStore(Store):
                 present = os.stat(place.name, dir_fd=place.directory, follow_symlinks=False)
                 if os.path.samestat(present, source.status):
                     return
-                require_regular(present)
+                if not (self.replaces_links and stat.S_ISLNK(present.st_mode)):
+                    require_regular(present)
             mode = 0o755 if source.executable else 0o644
             if self._direct:
                 with _overwriting(place, mode) as fd:

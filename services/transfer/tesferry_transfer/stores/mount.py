@@ -1,5 +1,6 @@
 """Part of a bucket, seen through a mount."""
 
+import re
 import time
 from urllib.parse import unquote
 
@@ -14,7 +15,10 @@ from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.call import Call
 from tesferry_transfer.source import Source
+from tesferry_transfer.stores.base import Page
 from tesferry_transfer.stores.directory import DirectoryStore
+
+_TRAVERSAL = re.compile(r"^[/\\]|(?:^|[/\\])\.\.?(?:[/\\]|\Z)")
 
 
 class MountStore(DirectoryStore):
@@ -29,15 +33,28 @@ class MountStore(DirectoryStore):
 
     def path_of(self, url: str) -> str:
         name = routes.name_on_mount(self._mount, urls.s3_object(url).key)
-        for spelling in (name, unquote(name)) if name else ():
-            components = spelling.removesuffix("/").split("/")
-            if {"", ".", ".."}.intersection(components) or "\\" in spelling or "\0" in spelling:
-                raise StorageError(
-                    Reason.REASON_UNSAFE_PATH,
-                    "a key on a mount may not hold `.`, `..`, `//`, a backslash or NUL, plain or "
-                    "percent-encoded. Use another key.",
-                )
+        decoded = unquote(name)
+        if name and (
+            "" in name.removesuffix("/").split("/")
+            or "\\" in name
+            or "\0" in decoded
+            or _TRAVERSAL.search(decoded)
+        ):
+            raise StorageError(
+                Reason.REASON_UNSAFE_PATH,
+                "a key on a mount may not hold `//` or a backslash, nor `.`, `..` or NUL, plain or "
+                "percent-encoded. Use another key.",
+            )
         return name
+
+    def list(self, url: str, cursor: str = "") -> Page:
+        page = super().list(url, cursor)
+        if not (page.entries or cursor or self.path_of(url)):
+            raise StorageError(
+                Reason.REASON_NOT_FOUND,
+                "the mount is empty. Check that its driver is running, and shows this prefix.",
+            )
+        return page
 
     def write(self, url: str, source: Source) -> Export:
         mount = self._mount

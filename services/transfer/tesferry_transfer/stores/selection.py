@@ -82,6 +82,10 @@ class Stores:
         call = self._call
         if scheme != "s3":
             return call.open_once(scheme, lambda: self._backends.by_scheme(scheme, call))
+        if not urls.S3_BUCKET.match(url):
+            raise StorageError(
+                Reason.REASON_INVALID_TASK, "it has no valid bucket name. Write s3://bucket/key."
+            )
         target = urls.s3_object(url)
         endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
         if mount := routes.find_route(mounts, endpoint, target):

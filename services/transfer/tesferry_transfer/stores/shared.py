@@ -15,6 +15,7 @@ from tesferry_transfer.stores.directory import DirectoryStore
 
 class SharedStore(DirectoryStore):
     route = Route.ROUTE_FILE
+    replaces_links = True
 
     def __init__(self, volume: SharedVolume, call: Call) -> None:
         if not (volume.host_base_path and volume.container_base_path):
