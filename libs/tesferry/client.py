@@ -15,6 +15,7 @@ from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.planner_pb2 import (
     CancelTaskRequest,
     GetTaskRequest,
+    GetTaskResponse,
     ListTasksRequest,
     PlanRequest,
     ReleaseTaskRequest,
@@ -182,22 +183,24 @@ class Client:
 
     def status(self, task_id: str) -> TaskStatus:
         """Where a submitted task is now."""
-        return self._follow(task_id, lambda status: True)
+        return self._get(GetTaskRequest(task_id=task_id, status_only=True)).status
 
     def get(self, task_id: str) -> Task:
         """A submitted task, with its state and its log so far."""
-        planner, stub = self._planner()
-        request = GetTaskRequest(task_id=task_id)
-        return planner.repeat(lambda: parts.merge(planner.stream(stub.GetTask, request))).task
+        return self._get(GetTaskRequest(task_id=task_id)).task
 
     def wait(self, task_id: str, *, watch: Watcher[TaskStatus] = _unwatched) -> Task:
         """A submitted task with its final log, once it has ended."""
+        planner, stub = self._planner()
 
-        def has_ended(status: TaskStatus) -> bool:
-            watch(status)
-            return status.HasField("end_time")
+        def attempt() -> None:
+            for response in planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id)):
+                watch(response.status)
+                if response.status.HasField("end_time"):
+                    return
+            raise _cut_short("WatchTask")
 
-        self._follow(task_id, has_ended)
+        planner.repeat(attempt)
         return self.get(task_id)
 
     def cancel(self, task_id: str) -> TaskStatus:
@@ -212,16 +215,9 @@ class Client:
         request = ReleaseTaskRequest(task_id=task_id)
         planner.repeat(lambda: planner.unary(stub.ReleaseTask, request))
 
-    def _follow(self, task_id: str, is_enough: Callable[[TaskStatus], bool]) -> TaskStatus:
+    def _get(self, request: GetTaskRequest) -> GetTaskResponse:
         planner, stub = self._planner()
-
-        def attempt() -> TaskStatus:
-            for response in planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id)):
-                if is_enough(response.status):
-                    return response.status
-            raise _cut_short("WatchTask")
-
-        return planner.repeat(attempt)
+        return planner.repeat(lambda: parts.merge(planner.stream(stub.GetTask, request)))
 
     def _planner(self) -> tuple[Connection, planner_pb2_grpc.PlannerStub]:
         planner = self._connection("planner")

@@ -1,7 +1,9 @@
 """The `local` overlay at work, and what tests do with it."""
 
 import json
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
@@ -10,7 +12,7 @@ from tesferry.v1.planner_pb2 import Phase
 from tesferry.v1.task_pb2 import State
 from tesferry_planner.cluster.names import task_name
 from tesferry_planner.service import PlannerService
-from tests.k8s.harness import BUSYBOX, K8S, NON_ROOT, TASKS, eventually, manifest
+from tests.k8s.harness import BUSYBOX, K8S, NODE, NON_ROOT, TASKS, eventually, manifest
 from tests.support.services import client_of, config_of, task_of
 
 KINDS = ("configmaps", "secrets", "jobs", "pods", "persistentvolumeclaims", "persistentvolumes")
@@ -44,6 +46,25 @@ def ending(ended):
 
 def assert_complete(ended):
     assert ended.state == State.COMPLETE, ended.logs
+
+
+@contextmanager
+def web_server(answer):
+    """The address on the node of a server that gives `answer(headers)` for any GET."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = answer(self.headers)
+            with suppress(ConnectionError):
+                self.send_response(200)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+    with ThreadingHTTPServer((NODE, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"{NODE}:{server.server_port}"
+        server.shutdown()
 
 
 class Lab:
@@ -104,6 +125,13 @@ class Lab:
         selector = f"tesferry/task={task_name(task_id)},tesferry/role={role}"
         (pod,) = self.cluster.objects("pods", selector)
         return pod
+
+    def lose_worker(self, task_id):
+        worker = self.pod(task_id, "worker")
+        self.cluster.delete(worker)
+        eventually(
+            lambda: f"pods/{worker['metadata']['name']}" not in self.owned(task_id, ["pods"])
+        )
 
     def owned(self, task_id, kinds=KINDS):
         return sorted(

@@ -5,36 +5,17 @@ import gzip
 import json
 import os
 import signal
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from subprocess import PIPE
 
 from tesferry import task_document
 from tests.k8s.harness import FILER, NODE, TASKS, eventually, manifest
-from tests.k8s.lab import assert_complete, local_config, publishing, shell, task
+from tests.k8s.lab import assert_complete, local_config, publishing, shell, task, web_server
 from tests.support.processes import BIN, background, installed
 from tests.support.s3 import KEY, SECRET
 
 
-class EchoLogin(BaseHTTPRequestHandler):
-    def do_GET(self):
-        login = base64.b64decode(self.headers.get("Authorization", "").removeprefix("Basic "))
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(login)))
-        self.end_headers()
-        self.wfile.write(login)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@contextmanager
-def web_server():
-    with ThreadingHTTPServer((NODE, 0), EchoLogin) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"{NODE}:{server.server_port}"
-        server.shutdown()
+def echo_login(headers):
+    return base64.b64decode(headers.get("Authorization", "").removeprefix("Basic "))
 
 
 def aws_files(lab):
@@ -56,7 +37,7 @@ def test_the_sidecar_alone_gets_tesks_secrets_and_no_other_object_shows_one(lab)
     document["SharedVolume"] = {"HostBasePath": "/host", "ContainerBasePath": "/transfer"}
     document["GenericS3"][0] |= {"Key": "CANARY-key", "Secret": "CANARY-secret"}
     script = "cat /in/*; env; until [ -e /in/go ]; do sleep 0.2; done # CANARY-command"
-    with web_server() as host:
+    with web_server(echo_login) as host:
         sources = [
             f"http://{host}/f?sig=CANARY-query",
             f"http://you:CANARY-user@{host}/f",

@@ -1,13 +1,19 @@
 """k8s/ as an operator applies it. These tests have the cluster to themselves."""
 
 import base64
+import json
 import re
+import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import trustme
 
 from tesferry import Client, Credentials, ServiceError
+from tesferry.connection import Connection
+from tesferry.v1.planner_pb2 import ListTasksRequest
+from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tests.k8s.harness import K8S, address_of, manifest
 from tests.k8s.lab import assert_complete, open_lab, publishing, shell, task
 from tests.support.processes import installed
@@ -75,6 +81,16 @@ def test_a_cloud_overlay_is_accepted_by_the_api_server(cluster, overlay):
     assert cluster.kubectl("apply", "--dry-run=server", "--kustomize", directory).stderr == ""
 
 
+def test_an_overlays_image_is_also_the_workers(cluster, tmp_path):
+    shutil.copytree(K8S / "base", tmp_path / "base")
+    images = [{"name": "tesferry", "newName": "example.org/own"}]
+    (tmp_path / "kustomization.yaml").write_text(
+        json.dumps({"resources": ["base"], "images": images})
+    )
+    named = re.findall(r"(\S*image): (.*)", cluster.kubectl("kustomize", tmp_path).stdout)
+    assert set(named) == {(key, "example.org/own:0.1.0") for key in ("image", "worker-image")}
+
+
 def test_certificates_that_the_operator_supplies_are_kept(cluster, monkeypatch, tmp_path):
     def provide():
         return installed("tesferry", "pod", "certificates", "--config", config, "--namespace=own")
@@ -105,6 +121,12 @@ def test_ten_tasks_spread_over_two_planners_and_outlive_a_verifier(cluster):
             lab.submit(publishing(task_id))
         for task_id in ids:
             lab.reach_verification(task_id)
+        with closing(Connection(address_of("planner"), cluster.credentials("planner"), 0)) as to:
+            page = PlannerStub(to.channel).ListTasks(ListTasksRequest(page_size=6))
+            request = ListTasksRequest(page_size=6, page_token=page.next_page_token)
+            rest = PlannerStub(to.channel).ListTasks(request)
+        assert [status.task_id for status in (*page.statuses, *rest.statuses)] == ids
+        assert (len(page.statuses), rest.next_page_token) == (6, "")
         submitted = gauges("planner", 'tesferry_planner_tasks_total{event="submitted"}')
         assert len(submitted) == 2
         assert all(submitted)

@@ -1,10 +1,12 @@
 """Cancels, lost Pods and Pods that never start: each ends its task, and nothing is left."""
 
+import threading
+
 import pytest
 
 from tesferry.v1.task_pb2 import State
 from tests.k8s.harness import BUSYBOX, TASKS, eventually
-from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task
+from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task, web_server
 
 SLEEP = shell("trap 'exit 0' TERM; echo started; sleep 1000 & wait")
 # Long enough for a worker to start on a busy machine.
@@ -80,9 +82,37 @@ def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
     name = lab.reach_executor("evicted")["metadata"]["name"]
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
     lab.cluster.request("POST", f"/api/v1/namespaces/{TASKS}/pods/{name}/eviction", json=eviction)
-    state, logs = ending(lab.finish("evicted"))
-    assert state == "SYSTEM_ERROR"
+    ended = lab.finish("evicted")
+    state, logs = ending(ended)
+    assert (state, ended.logs[0].logs[0].stdout) == ("SYSTEM_ERROR", "started\n")
     assert "EvictionByEvictionAPI" in logs
+
+
+def test_a_sidecar_that_keeps_crashing_ends_the_task_with_its_complaint(lab):
+    lab.cluster.add_secret("mistyped-keys", {"config.yaml": "GenericS3: [{Secrit: x}]"})
+    document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, **IMPATIENT)
+    state, logs = ending(lab.run(task("no-sidecar"), document))
+    assert state == "SYSTEM_ERROR"
+    assert "Did you mean Secret?" in logs
+
+
+def test_a_worker_lost_while_staging_is_replaced_and_stages_again(lab):
+    asked, is_deleted = threading.Event(), threading.Event()
+
+    def answer(headers):
+        asked.set()
+        is_deleted.wait()
+        return b"slow"
+
+    with web_server(answer) as host:
+        inputs = [{"path": "/in/f", "url": f"http://{host}/f"}]
+        lab.submit(task("restaged", shell("ls -A /in; cat /in/f"), inputs=inputs, volumes=["/in"]))
+        eventually(asked.is_set)
+        lab.lose_worker("restaged")
+        is_deleted.set()
+        ended = lab.finish("restaged")
+    assert_complete(ended)
+    assert [log.stdout for log in ended.logs[0].logs] == ["f\nslow"]
 
 
 def test_a_worker_lost_during_an_executor_ends_the_task_and_the_executor(lab):
@@ -108,9 +138,7 @@ def test_a_worker_lost_as_its_executor_ends_is_replaced_and_publishes(lab):
 def test_a_worker_deleted_during_verification_is_replaced_and_the_task_completes(lab):
     lab.submit(publishing("replaced"))
     lab.reach_verification("replaced")
-    worker = lab.pod("replaced", "worker")
-    lab.cluster.delete(worker)
-    eventually(lambda: f"pods/{worker['metadata']['name']}" not in lab.owned("replaced", ["pods"]))
+    lab.lose_worker("replaced")
     lab.cluster.export("replaced")
     ended = lab.finish("replaced")
     assert_complete(ended)

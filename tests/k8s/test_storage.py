@@ -2,12 +2,14 @@
 
 import json
 import os
+from contextlib import closing
 
 import pytest
 
 from tesferry import ClusterError, TesferryError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_planner.cluster import records, submissions
+from tesferry_planner.cluster.api import Api
 from tesferry_planner.cluster.checks import cluster_problems
 from tests.k8s.harness import TASKS, eventually, manifest
 from tests.k8s.lab import assert_complete, local_config, shell, task
@@ -146,14 +148,18 @@ def test_the_sweep_removes_what_a_crash_in_mid_submit_left(lab):
     head, objects = submissions.first_objects(
         submissions.prepare(task("crashed"), config_of(document))
     )
-    head.status.create_time.FromSeconds(1)
-    path = f"/api/v1/namespaces/{TASKS}/configmaps"
-    created = lab.cluster.request("POST", path, json=records.head_manifest(head, TASKS)).json()
-    for each in objects[:-1]:
-        each["metadata"]["labels"]["tesferry/owner"] = created["metadata"]["uid"]
-    eventually(lambda: not lab.owned("crashed", ["configmaps"]))
+    head.status.create_time.GetCurrentTime()
+    with closing(Api(TASKS)) as api:
+        record = records.Record(api, api.create(records.head_manifest(head, TASKS)))
+        for each in objects[:-1]:
+            record.own(each)
+        with pytest.raises(ClusterError, match="still being submitted"):
+            lab.submit(task("crashed"), document)
+        record.update(lambda latest: latest.status.create_time.FromSeconds(1))
+    eventually(lambda: not lab.owned("crashed"))
 
     (volume,) = (each for each in objects if each["kind"] == "PersistentVolume")
+    volume["metadata"]["labels"] |= record.owned
     lab.cluster.apply(volume)
     assert lab.owned("crashed") == ["persistentvolumes/pv-crashed"]
     with lab.planner(document, sweeping=True):

@@ -11,7 +11,7 @@ from tesferry import ClusterError, InvalidError, limits
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType, State
 from tests.k8s.harness import BARE, BUSYBOX, NON_ROOT
-from tests.k8s.lab import assert_complete, ending, local_config, shell, task
+from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task
 
 GENOME = {"url": "s3://analysis-data/genomes/genome.fa", "path": "/inputs/genome.fa"}
 
@@ -44,6 +44,30 @@ def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab):
     assert [(file.url, file.size_bytes) for file in ended.logs[0].outputs] == [(url, 11)]
     assert ended.inputs[0].type == FileType.FILE
     assert stdouts(ended) == [">chr1\nACGT\n"]
+
+
+def test_a_running_job_follows_its_plan_after_the_config_map_changed(lab):
+    def set_config(data):
+        patch = json.dumps({"data": data})
+        lab.cluster.kubectl("patch", "-n", "tesferry", "configmap", name, "--patch", patch)
+
+    (volume,) = (
+        v for v in lab.cluster.replicas("planner")[0]["spec"]["volumes"] if "configMap" in v
+    )
+    name = volume["configMap"]["name"]
+    submitted = publishing("frozen")
+    submitted.executors[0].command[-1] += "; until [ -e /out/go ]; do sleep 0.2; done"
+    lab.submit(submitted)
+    lab.reach_executor("frozen")
+    set_config({"config.yaml": json.dumps(local_config() | {"GenericS3": []})})
+    try:
+        (lab.folder("frozen") / "out/go").touch()
+        lab.reach_verification("frozen")
+        lab.lose_worker("frozen")
+        lab.cluster.export("frozen")
+        assert_complete(lab.finish("frozen"))
+    finally:
+        set_config({"config.yaml": json.dumps(local_config())})
 
 
 def test_a_root_and_a_non_root_executor_share_files_of_any_mode(lab):
@@ -89,6 +113,23 @@ def test_streams_and_exit_codes_need_no_shell_in_the_image(lab):
     assert (missing.exit_code, missing.stderr) == (127, "launcher: sh: No such file or directory\n")
     assert (failed.exit_code, failed.stdout, len(failed.stderr)) == (3, "/work\n", 10 * 1024)
     assert failed.stderr.endswith("19999\n20000\n")
+
+
+def test_streams_survive_being_reopened_and_a_bad_one_fails_the_task(lab):
+    script = "echo one; echo two > /dev/stdout; echo three > /dev/stderr; sleep 1000 &"
+    ended = lab.run(
+        task(
+            "reopened",
+            shell(script, NON_ROOT, stdout="/logs/both", stderr="/logs/both"),
+            shell("cat /logs/both; kill -9 $$", ignore_error=True),
+            shell("true", stdin="/logs/absent"),
+        )
+    )
+    state, logs = ending(ended)
+    assert stdouts(ended) == ["one\ntwo\nthree\n"] * 2
+    assert [log.exit_code for log in ended.logs[0].logs] == [0, 137]
+    assert state == "SYSTEM_ERROR"
+    assert "/logs/absent: No such file" in logs
 
 
 def test_task_text_reaches_the_command_unexpanded(lab):

@@ -7,7 +7,7 @@ from tesferry_cli.commands import options
 from tesferry_cli.pod.certificates import provide_certificates
 from tesferry_cli.pod.work import work as work_on
 from tesferry_planner.cluster.api import Api
-from tesferry_planner.cluster.settings import jobs_namespace, with_defaults
+from tesferry_planner.cluster.settings import jobs_namespace
 
 
 @click.group(hidden=True)
@@ -29,5 +29,4 @@ def work(task_id: str, namespace: str, name: str) -> None:
 @click.option("--namespace", required=True, help="The services' namespace.")
 def certificates(config: Config, namespace: str) -> None:
     """Create the TLS Secrets that do not exist."""
-    client_secret = with_defaults(config).kubernetes.client_tls_secret
-    provide_certificates(Api(namespace), Api(jobs_namespace(config)), client_secret)
+    provide_certificates(Api(namespace), Api(jobs_namespace(config)))

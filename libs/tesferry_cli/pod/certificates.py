@@ -11,33 +11,34 @@ from tesferry import ClusterError
 from tesferry.errors import quoted
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_planner.cluster.api import Api, Object
+from tesferry_planner.cluster.settings import CLIENT_TLS_SECRET
 
 log = structlog.get_logger()
 
-SERVER_SECRET = "tesferry-server-tls"
+_SERVER_TLS_SECRET = "tesferry-server-tls"
 _DAYS = 5 * 365
 
 
-def provide_certificates(services: Api, tasks: Api, client_secret: str) -> None:
+def provide_certificates(services: Api, tasks: Api) -> None:
     """Create the Secrets that are missing. One that exists, such as the operator's own, stays.
 
     The server's Secret is written first and also has the client's pair, so that a run that was
     cut short, or a new namespace for tasks, gets certificates of the same authority.
     """
-    if not services.get("Secret", SERVER_SECRET):
-        _create(services, SERVER_SECRET, _issue(services.namespace))
-    issued = (services.get("Secret", SERVER_SECRET) or {}).get("data", {})
+    if not services.get("Secret", _SERVER_TLS_SECRET):
+        _create(services, _SERVER_TLS_SECRET, _issue(services.namespace))
+    issued = (services.get("Secret", _SERVER_TLS_SECRET) or {}).get("data", {})
     for api in (services, tasks):
-        if api.get("Secret", client_secret):
+        if api.get("Secret", CLIENT_TLS_SECRET):
             continue
         if "client.key" not in issued:
             raise ClusterError(
                 Reason.REASON_NOT_FOUND,
-                f"{quoted(SERVER_SECRET)} is your own, so also create {quoted(client_secret)} in "
-                f"namespace {quoted(api.namespace)}, from the same authority.",
+                f"{quoted(_SERVER_TLS_SECRET)} is your own, so also create "
+                f"{quoted(CLIENT_TLS_SECRET)} in namespace {quoted(api.namespace)}, of the same CA.",
             )
         pair = {"tls.crt": issued["client.crt"], "tls.key": issued["client.key"]}
-        _create(api, client_secret, pair | {"ca.crt": issued["ca.crt"]})
+        _create(api, CLIENT_TLS_SECRET, pair | {"ca.crt": issued["ca.crt"]})
 
 
 def _issue(namespace: str) -> dict[str, str]:

@@ -1,33 +1,26 @@
 """The files through which an executor Pod gets its command and gives back its output.
 
-They are in a directory of the workspace that only that executor mounts. launcher.c reads them.
+They are in a directory of the workspace that only that executor mounts. launcher.c uses them.
 """
 
 import os
-import shutil
 import sysconfig
-from contextlib import closing, suppress
+from contextlib import suppress
+from pathlib import Path
 
 from tesferry import StorageError, paths
 from tesferry.rooted import Root
-from tesferry_cli.runtimes.interface import Step
-from tesferry_cli.runtimes.streams import FileSink
+from tesferry_cli.runtimes.interface import TAIL_BYTES, Step
+from tesferry_planner.cluster.api import Object
 from tesferry_planner.cluster.manifests import launch_directory
-from tesferry_planner.cluster.settings import LAUNCH_DIRECTORY
 
-_LAUNCHER = os.path.join(sysconfig.get_path("scripts"), "tesferry-launcher")
+_LAUNCHER = Path(sysconfig.get_path("scripts"), "tesferry-launcher")
+_LAUNCHER_FAILED = 125
+_STREAMS = ("stdout", "stderr")
 
 
 def prepare(step: Step, workspace: Root) -> None:
-    directory, executor = launch_directory(step.index), step.executor
-    workspace.make_directory(directory, 0o777)
-    with (
-        open(_LAUNCHER, "rb") as launcher,
-        open(
-            workspace.open(f"{directory}/launcher", os.O_WRONLY | os.O_CREAT, 0o755), "wb"
-        ) as copy,
-    ):
-        shutil.copyfileobj(launcher, copy)
+    executor = step.executor
     variables = {**executor.env, "TES_WORK_DIR": "/"}
     strings = [
         paths.normalise(executor.stdin or "/dev/null"),
@@ -36,30 +29,46 @@ def prepare(step: Step, workspace: Root) -> None:
         "",
         *executor.command,
     ]
-    with open(
-        workspace.open(f"{directory}/command", os.O_WRONLY | os.O_CREAT, 0o644), "wb"
-    ) as file:
-        file.writelines(f"{each}\0".encode() for each in strings)
+    directory = launch_directory(step.index)
+    workspace.make_directory(directory, 0o755)
+    for name, mode, content in (
+        ("launcher", 0o755, _LAUNCHER.read_bytes()),
+        ("command", 0o644, "".join(f"{each}\0" for each in strings).encode()),
+        *((stream, 0o666, b"") for stream in _STREAMS),
+    ):
+        with open(
+            workspace.open(f"{directory}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb"
+        ) as file:
+            file.write(content)
 
 
 def tails(step: Step, workspace: Root) -> list[str]:
-    """The end of stdout and of stderr, or "" for one that the executor has removed or hidden."""
-    return [_tail(step, workspace, sink) for sink in _sinks(step)]
+    """The end of stdout and of stderr, so far."""
+    sinks = _sinks(step)
+    return [
+        "" if sink == "/dev/null" else _tail(step, workspace, _STREAMS[sinks.index(sink)])
+        for sink in sinks
+    ]
+
+
+def complaint(ended: Object) -> str:
+    """From a container's final state: why the launcher itself failed, or "" if it did not."""
+    message: str = ended.get("message", "") if ended["exitCode"] == _LAUNCHER_FAILED else ""
+    return message.removeprefix("launcher: ") if message.startswith("launcher: ") else ""
 
 
 def _sinks(step: Step) -> list[str]:
-    """The files of stdout and stderr. One that the task does not name is in LAUNCH_DIRECTORY."""
+    """Where stdout and stderr go. Either may name the other."""
     named = {
         f"/dev/{stream}": paths.normalise(getattr(step.executor, stream) or f"/dev/{stream}")
-        for stream in ("stdout", "stderr")
+        for stream in _STREAMS
     }
-    targets = (named.get(path, path) for path in named.values())
-    return [path.replace("/dev", LAUNCH_DIRECTORY) if path in named else path for path in targets]
+    return [named.get(path, path) for path in named.values()]
 
 
-def _tail(step: Step, workspace: Root, path: str) -> str:
-    if name := paths.below(path, LAUNCH_DIRECTORY):
-        path = f"{launch_directory(step.index)}/{name}"
-    with suppress(OSError, StorageError), closing(FileSink(workspace.open(path))) as sink:
-        return sink.tail().decode(errors="replace")
+def _tail(step: Step, workspace: Root, stream: str) -> str:
+    path = f"{launch_directory(step.index)}/{stream}"
+    # An executor that runs as root may have replaced the file.
+    with suppress(OSError, StorageError), open(workspace.open(path), "rb") as file:
+        return file.read(TAIL_BYTES).decode(errors="replace")
     return ""

@@ -1,32 +1,59 @@
-// Starts an executor's command with its standard streams on files, in any image.
+// Runs an executor's command with its standard streams on files, in any image.
 //
-// A container has no redirection of its own, and an image need not have a shell or a libc, so
-// this is linked statically. Usage: launcher FILE, where FILE is strings that each end in NUL:
+// A container has no redirection of its own, its log mixes stdout with stderr, and an image need
+// not have a shell or a libc. So this is linked statically, and is the container's first process.
+//
+// /.tesferry/command holds strings that each end in NUL:
 //
 //     stdin, stdout, stderr, NAME=VALUE..., "", program, argument...
 //
-// The command replaces this process, so signals and the exit code are its own. As in a shell,
-// 127 means that the program was not found, and 126 that it could not be started.
+// The end of each output is kept in /.tesferry/stdout and /.tesferry/stderr, as it is written, so
+// that it outlasts a kill. The exit code is the command's, as a shell gives it. A failure of the
+// launcher itself is LAUNCHER_FAILED, with its cause as the container's termination message.
 
+#define _GNU_SOURCE
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-enum { CANNOT_START = 126, NOT_FOUND = 127 };
+enum { LAUNCHER_FAILED = 125, NOT_EXECUTABLE = 126, NOT_FOUND = 127, SIGNALLED = 128 };
+enum { TAIL_BYTES = 10 * 1024, LARGEST_PIPE = 1 << 20 };
+
+// The command writes to a pipe, never to the file: `> /dev/stdout` would truncate a file.
+struct output {
+    const char *path;
+    int pipe[2], file, tail_file;
+    size_t kept;
+    char buffer[TAIL_BYTES + LARGEST_PIPE]; // The tail so far, then what was just read.
+};
+
+static long checked(long result, const char *subject) {
+    if (result >= 0) return result;
+    const char *cause = strerror(errno);
+    dprintf(open("/dev/termination-log", O_WRONLY), "launcher: %s: %s", subject, cause);
+    exit(LAUNCHER_FAILED);
+}
+
+static int opened(const char *path, int flags) {
+    return checked(open(path, flags | O_CLOEXEC, 0666), path);
+}
 
 // The file's strings, followed by NULL.
 static char **read_strings(const char *path) {
-    FILE *file = fopen(path, "re");
-    if (!file) err(CANNOT_START, "%s", path);
+    FILE *file = fdopen(opened(path, O_RDONLY), "r");
     char **strings = NULL;
-    for (size_t count = 0;; count++) {
-        size_t capacity = 0;
+    for (size_t count = 0, capacity = 0;; count++, capacity = 0) {
         strings = reallocarray(strings, count + 1, sizeof *strings);
-        if (!strings) err(CANNOT_START, "%s", path);
+        checked(file && strings ? 0 : -1, path);
         strings[count] = NULL;
         if (getdelim(&strings[count], &capacity, '\0', file) < 0) {
             strings[count] = NULL;
@@ -35,26 +62,77 @@ static char **read_strings(const char *path) {
     }
 }
 
-static void redirect(int stream, const char *path, int flags) {
-    int file = open(path, flags | O_CLOEXEC, 0666);
-    if (file < 0 || dup2(file, stream) < 0) err(CANNOT_START, "%s", path);
+static void open_output(struct output *output, const char *path, const char *tail_path) {
+    output->path = path;
+    output->file = !strcmp(path, "/dev/stdout")   ? STDOUT_FILENO
+                   : !strcmp(path, "/dev/stderr") ? STDERR_FILENO
+                                                  : opened(path, O_WRONLY | O_CREAT | O_TRUNC);
+    output->tail_file = opened(tail_path, O_WRONLY);
+    checked(pipe2(output->pipe, O_CLOEXEC), path);
+    fcntl(output->pipe[0], F_SETFL, O_NONBLOCK);
+    fchmod(output->pipe[1], 0666); // A command that changes its user can still open /dev/stdout.
 }
 
-int main(int argc, char **argv) {
-    if (argc != 2) errx(CANNOT_START, "usage: launcher FILE");
-    char **strings = read_strings(argv[1]);
-    const char *in = strings[0], *out = strings[1], *error = strings[2];
+// Moves all that the pipe holds now.
+static void pump(struct output *output) {
+    char *chunk = output->buffer + output->kept;
+    ssize_t size = read(output->pipe[0], chunk, LARGEST_PIPE);
+    if (size <= 0) return;
+    for (ssize_t done = 0; done < size;)
+        done += checked(write(output->file, chunk + done, size - done), output->path);
+    output->kept = output->kept + size < TAIL_BYTES ? output->kept + size : TAIL_BYTES;
+    memmove(output->buffer, chunk + size - output->kept, output->kept);
+    checked(pwrite(output->tail_file, output->buffer, output->kept, 0), "/.tesferry");
+}
 
-    redirect(STDERR_FILENO, error, O_WRONLY | O_CREAT | O_TRUNC);
-    redirect(STDIN_FILENO, in, O_RDONLY);
-    if (strcmp(out, error) == 0) {
-        dup2(STDERR_FILENO, STDOUT_FILENO);
-    } else {
-        redirect(STDOUT_FILENO, out, O_WRONLY | O_CREAT | O_TRUNC);
-    }
-
-    for (strings += 3; **strings; strings++) putenv(*strings);
+static _Noreturn void become(char **strings, int in, int out, int error) {
+    dup2(in, STDIN_FILENO);
+    dup2(out, STDOUT_FILENO);
+    dup2(error, STDERR_FILENO);
+    for (; **strings; strings++) putenv(*strings);
     char **command = strings + 1;
     execvp(command[0], command);
-    err(errno == ENOENT ? NOT_FOUND : CANNOT_START, "%s", command[0]);
+    err(errno == ENOENT ? NOT_FOUND : NOT_EXECUTABLE, "%s", command[0]);
+}
+
+// Passes a signal on, or reaps. Returns the command's exit code, or -1 while it runs.
+static int handle_signal(int signals, pid_t command) {
+    struct signalfd_siginfo received;
+    checked(read(signals, &received, sizeof received), "signals");
+    if (received.ssi_signo != SIGCHLD) kill(command, received.ssi_signo);
+    int status;
+    for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
+        if (ended == command)
+            return WIFEXITED(status) ? WEXITSTATUS(status) : SIGNALLED + WTERMSIG(status);
+    return -1;
+}
+
+int main(void) {
+    static struct output outputs[2];
+    char **strings = read_strings("/.tesferry/command");
+    int in = opened(strings[0], O_RDONLY), count = strcmp(strings[1], strings[2]) ? 2 : 1;
+    open_output(&outputs[0], strings[1], "/.tesferry/stdout");
+    if (count == 2) open_output(&outputs[1], strings[2], "/.tesferry/stderr");
+
+    sigset_t all, before;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, &before);
+    struct pollfd awaited[3] = {{checked(signalfd(-1, &all, SFD_CLOEXEC), "signals"), POLLIN}};
+    pid_t command = checked(fork(), "fork");
+    if (!command) {
+        sigprocmask(SIG_SETMASK, &before, NULL);
+        become(strings + 3, in, outputs[0].pipe[1], outputs[count - 1].pipe[1]);
+    }
+
+    for (int each = 0; each < count; each++)
+        awaited[1 + each] = (struct pollfd){outputs[each].pipe[0], POLLIN};
+    int code = -1;
+    while (code < 0) {
+        poll(awaited, 1 + count, -1);
+        if (awaited[0].revents) code = handle_signal(awaited[0].fd, command);
+        for (int each = 0; each < count; each++) pump(&outputs[each]);
+    }
+    // NFS may report a failed write only now.
+    for (int each = 0; each < count; each++) checked(close(outputs[each].file), outputs[each].path);
+    return code;
 }

@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 from tesferry import TesferryError
+from tesferry.errors import quoted
 from tesferry.rooted import Root, from_os_error
 from tesferry.v1.stored_pb2 import Submission
 from tesferry.v1.task_pb2 import ExecutorLog, Task
@@ -32,25 +33,20 @@ class PodRuntime:
         self._task = task
 
     def run(self, step: Step) -> ExecutorLog:
+        is_inherited = step.index < self._record.head.executors_begun
+        log = ExecutorLog(start_time="" if is_inherited else records.now())
         with Root(step.workspace, seen_as=["/"]) as workspace:
-            if step.index < self._record.head.executors_begun:
-                return self._log(step, workspace, self._inherited(step))
-            self.clear()
             try:
-                launch.prepare(step, workspace)
-            except OSError as error:
-                raise from_os_error(error, "the executor's launcher") from None
-            began = records.now()
-            try:
-                return self._log(step, workspace, self._ended(step))
+                ended = self._inherited(step) if is_inherited else self._ended(step, workspace)
+                self._note_exit(step, ended, log)
             except KeyboardInterrupt:
-                self.clear()
-                stdout, stderr = launch.tails(step, workspace)
-                raise Stopped(
-                    ExecutorLog(
-                        start_time=began, end_time=records.now(), stdout=stdout, stderr=stderr
-                    )
-                ) from None
+                raise Stopped(self._close(step, workspace, log)) from None
+            except TesferryError:
+                if self._close(step, workspace, log).stdout or log.stderr:
+                    self._task.logs[-1].logs.append(log)
+                raise
+            log.stdout, log.stderr = launch.tails(step, workspace)
+        return log
 
     def clear(self) -> None:
         """Delete the task's executor Pods, and wait until none can write to the workspace."""
@@ -59,8 +55,13 @@ class PodRuntime:
         while not all(map(pods.is_abandoned, self._api.all("Pod", executors))):
             time.sleep(0.5)
 
-    def _ended(self, step: Step) -> Object:
+    def _ended(self, step: Step, workspace: Root) -> Object:
         """Create the executor's Pod, and return its container's final state."""
+        self.clear()
+        try:
+            launch.prepare(step, workspace)
+        except OSError as error:
+            raise from_os_error(error, "the executor's launcher") from None
         manifest = self._manifests.executor_pod(step.index)
         name = manifest["metadata"]["name"]
         self._journal.begin_executor(step.index)
@@ -100,17 +101,20 @@ class PodRuntime:
             raise step.refusal(f"was stopped by the cluster: {cause}.")
         return pods.container_state(pod, self._manifests.executor_container)
 
-    def _log(self, step: Step, workspace: Root, ended: Object) -> ExecutorLog:
+    def _note_exit(self, step: Step, ended: Object, log: ExecutorLog) -> None:
         if ended.get("reason") not in ("Completed", "Error", "OOMKilled"):
             raise step.refusal(f"could not run: {pods.cause(ended)}.")
+        if complaint := launch.complaint(ended):
+            raise step.refusal(f"its stdin, stdout or stderr failed: {quoted(complaint)}.")
         if ended["reason"] == "OOMKilled":
             advice = "ran out of memory (OOMKilled). Ask for more with resources.ram_gb."
             records.note(self._task, [f"{step.field}: {advice}"])
-        stdout, stderr = launch.tails(step, workspace)
-        return ExecutorLog(
-            start_time=ended.get("startedAt") or "",
-            end_time=ended.get("finishedAt") or "",
-            stdout=stdout,
-            stderr=stderr,
-            exit_code=ended["exitCode"],
-        )
+        log.exit_code = ended["exitCode"]
+        log.start_time, log.end_time = ended.get("startedAt") or "", ended.get("finishedAt") or ""
+
+    def _close(self, step: Step, workspace: Root, log: ExecutorLog) -> ExecutorLog:
+        """Stop an executor that has no exit code of its own, and log what it had written."""
+        self.clear()
+        log.end_time = records.now()
+        log.stdout, log.stderr = launch.tails(step, workspace)
+        return log

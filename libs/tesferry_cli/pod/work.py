@@ -79,13 +79,14 @@ def _go_on(
     checkpoint: Checkpoint,
 ) -> None:
     plan, proof = submission.plan, checkpoint.proof
-    if not journal.record.head.executors_begun:
+    is_published = checkpoint.HasField("proof")
+    if not (journal.record.head.executors_begun or is_published):
         # What an earlier task of this id left must not pass for this one's outputs.
         client.remove_workspace(plan.task_id, worker.workspace)
         worker.stage(plan)
     worker.execute(plan, runtime)
     worker.has_unpublished_outputs = True
-    if not checkpoint.HasField("proof"):
+    if not is_published:
         journal.save()
         runtime.clear()
         proof = worker.publish(plan)

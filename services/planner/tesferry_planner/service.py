@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import grpc
 import structlog
@@ -27,8 +29,10 @@ from tesferry.v1.planner_pb2 import (
     WatchTaskResponse,
 )
 from tesferry_planner import metrics
-from tesferry_planner.cluster.tasks import Tasks
 from tesferry_planner.planning import check_config, plan_task
+
+if TYPE_CHECKING:
+    from tesferry_planner.cluster.tasks import Tasks
 
 log = structlog.get_logger()
 
@@ -42,7 +46,6 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         for warning in check_config(config).warnings:
             log.warning("a mounted route is unused", cause=warning)
         self._config = config
-        self._tasks = Tasks(config)
 
     def add_to(self, server: grpc.Server) -> None:
         planner_pb2_grpc.add_PlannerServicer_to_server(self, server)
@@ -52,7 +55,14 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         threading.Thread(target=self._tasks.keep_sweeping, name="sweep", daemon=True).start()
 
     def close(self) -> None:
-        self._tasks.close()
+        if "_tasks" in vars(self):
+            self._tasks.close()
+
+    @cached_property
+    def _tasks(self) -> "Tasks":
+        from tesferry_planner.cluster.tasks import Tasks  # Planning alone never pays for it.
+
+        return Tasks(self._config)
 
     def Plan(
         self, request_iterator: Iterator[PlanRequest], context: grpc.ServicerContext
@@ -84,7 +94,7 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def GetTask(
         self, request: GetTaskRequest, context: grpc.ServicerContext
     ) -> Iterator[GetTaskResponse]:
-        yield from parts.split(self._tasks.get(_bound(request.task_id)))
+        yield from parts.split(self._tasks.get(_bound(request.task_id), request.status_only))
 
     def WatchTask(
         self, request: WatchTaskRequest, context: grpc.ServicerContext

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from http import HTTPStatus
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import tenacity
 import urllib3
+import yaml
 
 from tesferry.errors import ClusterError
 from tesferry.v1.failure_pb2 import Reason
@@ -69,11 +71,11 @@ class Api:
             else:
                 path = kubeconfig or "~/.kube/config"
                 loaders.load_kube_config(path, client_configuration=configuration)
-        except loaders.ConfigException:
+        except (loaders.ConfigException, yaml.YAMLError):
             raise ClusterError(
                 Reason.REASON_NOT_CONFIGURED,
-                "no Kubernetes cluster is configured. Set KUBECONFIG, or run in a Pod that has a "
-                "service-account token.",
+                "no Kubernetes cluster is configured. Set KUBECONFIG to a valid kubeconfig, or run "
+                "in a Pod that has a service-account token.",
             ) from None
         dynamic: Any = kubernetes.dynamic
         # The few resources that tasks use are listed above, so nothing needs discovering.
@@ -178,7 +180,7 @@ class Api:
         group, plural, namespaced = RESOURCES[kind]
         path = f"/apis/{group}/v1" if group else "/api/v1"
         path += f"/namespaces/{self.namespace}/{plural}" if namespaced else f"/{plural}"
-        path += f"/{name}" if name else ""
+        path += f"/{quote(name, safe='')}" if name else ""
         return self._client.request(
             method, path, serialize=False, _request_timeout=(_TIMEOUT, _TIMEOUT), **options
         )

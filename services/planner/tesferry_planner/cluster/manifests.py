@@ -105,7 +105,7 @@ class Manifests:
         container: Object = {
             "image": executor.image,
             "command": [f"{LAUNCH_DIRECTORY}/launcher"],
-            "args": [f"{LAUNCH_DIRECTORY}/command"],
+            "args": [],
             "env": [{"name": "TES_WORK_DIR", "value": "/"}],
             "volumeMounts": mounts,
             "resources": self._executor_resources(),

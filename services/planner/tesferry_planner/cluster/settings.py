@@ -9,6 +9,7 @@ from tesferry.v1.failure_pb2 import Reason
 
 # Where an executor finds its launcher. No path of a task may lie there.
 LAUNCH_DIRECTORY = "/.tesferry"
+CLIENT_TLS_SECRET = "tesferry-client-tls"
 
 _DURATIONS = {
     "start_timeout": timedelta(minutes=10),
@@ -27,7 +28,7 @@ def with_defaults(config: Config) -> Config:
     section = filled.kubernetes
     section.jobs_namespace = section.jobs_namespace or section.namespace
     section.verifier_address = section.verifier_address or "verifier.tesferry.svc:7443"
-    section.client_tls_secret = section.client_tls_secret or "tesferry-client-tls"
+    section.client_tls_secret = section.client_tls_secret or CLIENT_TLS_SECRET
     section.default_disk_gb = section.default_disk_gb or 10
     section.forbidden_path_prefixes.append(LAUNCH_DIRECTORY)
     for name, default in _DURATIONS.items():

@@ -67,10 +67,12 @@ def first_objects(submission: Submission) -> tuple[TaskHead, list[Object]]:
 def all_objects(task: Task, config: Config) -> list[Object]:
     """What the planner and then the worker would create, before the marks of ownership."""
     submission = prepare(task, config)
+    section = submission.config.kubernetes
+    section.worker_image = section.worker_image or "tesferry"  # A deployed planner has its own.
     head, objects = first_objects(submission)
     pods = map(Manifests(submission).executor_pod, range(len(task.executors)))
     return [
-        records.head_manifest(head, submission.config.kubernetes.jobs_namespace),
+        records.head_manifest(head, section.jobs_namespace),
         *objects,
         *pods,
     ]

@@ -94,8 +94,10 @@ class Tasks:
         statuses = [record.head.status for record in Record.each(self._api, heads)]
         return ListTasksResponse(statuses=statuses, next_page_token=following)
 
-    def get(self, task_id: str) -> GetTaskResponse:
+    def get(self, task_id: str, status_only: bool) -> GetTaskResponse:
         record = Record.require(self._api, task_id)
+        if status_only:
+            return GetTaskResponse(status=record.head.status)
         if record.head.status.phase == Phase.PHASE_SUBMITTING:
             raise _busy(record)
         task = record.submission().task

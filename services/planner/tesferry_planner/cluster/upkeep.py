@@ -100,7 +100,7 @@ def supervise(record: Record) -> None:
             head.status.detail = f"the worker waits: {troubles[0]}"
 
     record.update(conclude)
-    if cause:
+    if cause and record.head.cause:
         metrics.TASKS.labels("lost").inc()
         log.warning("ended a task without a worker", cause=cause)
 

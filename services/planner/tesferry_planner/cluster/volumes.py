@@ -80,6 +80,11 @@ def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
         for index, template in enumerate(persistent)
     ]
     _check_workspace_is_private(storage, section.workspace_volume, task.id, findings)
+    if claims[section.workspace_volume].name == config.kubernetes.sidecar.transfer_claim:
+        findings.refuse(
+            "Kubernetes.Sidecar.TransferClaim",
+            "is the workspace claim, so `file:` URLs would reach other tasks' files. Use another.",
+        )
     return TaskVolumes(section.workspace_volume, claims, mounts, persistent)
 
 
