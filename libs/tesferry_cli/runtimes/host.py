@@ -5,13 +5,13 @@ import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tesferry import paths
 from tesferry.rooted import Root, from_os_error
 from tesferry.v1.task_pb2 import ExecutorLog
-from tesferry_cli import records
+from tesferry_cli import records, signals
 from tesferry_cli.runtimes.interface import Step, Stopped
 from tesferry_cli.runtimes.streams import Streams, blaming
 
@@ -60,15 +60,18 @@ def make_workdir(step: Step, workspace: Root) -> str:
 
 def supervise(command: Sequence[str], streams: Streams, **options: Any) -> int:
     """Run a command in a process group of its own, which ends with it. Returns its exit code."""
-    with subprocess.Popen(
-        command,
-        stdin=streams.stdin,
-        stdout=streams.stdout.fd,
-        stderr=streams.stderr.fd,
-        start_new_session=True,
-        **options,
-    ) as process:
+    with ExitStack() as starting:
+        starting.enter_context(signals.postponed())  # Until there is a process to stop.
+        process = subprocess.Popen(
+            command,
+            stdin=streams.stdin,
+            stdout=streams.stdout.fd,
+            stderr=streams.stderr.fd,
+            start_new_session=True,
+            **options,
+        )
         try:
+            starting.close()
             while True:  # The kernel may hand a signal to another thread, so never wait for long.
                 with suppress(subprocess.TimeoutExpired):
                     return _as_shells_give(process.wait(1))
