@@ -10,7 +10,7 @@ from tests.support.processes import wait_until
 POOLED_CONNECTIONS = {"planner": 0, "transfer": 64, "verifier": 64}
 # Bounded caches and free lists make an idle heap vary.
 HEAP_ALLOWANCE = 1 << 20
-POOLED_THREAD_BYTES = 24 << 10
+POOLED_THREAD_BYTES = 8 << 10
 
 
 def census(served):

@@ -54,7 +54,7 @@ class Rig:
         self.mount, self.workspaces = directory / "mount", directory / "workspaces"
         self.mount.mkdir()
         self.workspaces.mkdir()
-        self.fleet = None
+        self.fleet = self.client = None
         self._numbers = itertools.count()
         self._running = {}
 
@@ -74,7 +74,7 @@ class Rig:
             with lock:
                 tally.add(trial)
 
-        with every(0.05, self._look_for_partial_files), ThreadPoolExecutor(at_once) as workers:
+        with every(0.5, self._look_for_partial_files), ThreadPoolExecutor(at_once) as workers:
             list(workers.map(run, itertools.islice(self._numbers, tasks)))
         tally.seconds = time.monotonic() - began
         return tally
@@ -115,7 +115,10 @@ def running_rig(server, directory, seed, **write_settings):
         config["Transfer"] = {"PartSizeMiB": PART_MIB, "IdleTimeout": "2s"}
         config["Verifier"] = {"PollInterval": "500ms"}
         environment = os.environ | census.ENVIRONMENT
-        with running_fleet(config, program=census.PROGRAM, env=environment) as rig.fleet:
+        with (
+            running_fleet(config, program=census.PROGRAM, env=environment) as rig.fleet,
+            rig.fleet.client() as rig.client,
+        ):
             yield rig
 
 

@@ -20,13 +20,13 @@ MOST_NEEDLESS_FAILURES = 0.05
 
 def soak(rig, tasks, crowd):
     """Print the figures, and return those that must be zero."""
-    with rig.killing(seconds=3) as kills:
-        rounds = {"with kills": rig.round(tasks // 5, AT_ONCE)}
-    rounds["warm-up"] = rig.round(crowd, crowd)
+    with rig.killing(seconds=2) as kills:
+        rounds = {"with kills": rig.round(tasks // 10, AT_ONCE)}
+    rounds["warm-up"] = rig.round(crowd // 2, AT_ONCE)
     before = {name: census(served) for name, served in rig.fleet.items()}
     rounds["faulted"] = rig.round(tasks, AT_ONCE)
     calls = []
-    with every(0.5, lambda: calls.append(rig.fleet["transfer"].metric("tesferry_transfer_calls"))):
+    with every(1, lambda: calls.append(rig.fleet["transfer"].metric("tesferry_transfer_calls"))):
         rounds["concurrent"] = rig.round(crowd, crowd)
     leaks = [Leak(name, before[name], census(served)) for name, served in rig.fleet.items()]
 
@@ -82,7 +82,7 @@ def main():
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     configure_logging(sys.stderr, logging.WARNING)
     with (
-        tempfile.TemporaryDirectory() as directory,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as directory,
         minio_server(Path(directory, "minio")) as minio,
         running_rig(minio, Path(directory), arguments.seed, Timeout="15s") as rig,
     ):

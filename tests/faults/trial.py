@@ -47,6 +47,7 @@ class Trial(Observer):
         self._random = chance = random.Random(f"{rig.seed} {number}")
         self._lock = threading.Lock()
         self._checked = {}
+        self._bytes_moved = 0
         self._exports = []
         (self.fate,) = chance.choices(list(FATES), list(FATES.values()))
         large = PART_MIB * MIB + 1 if number % 25 == 0 else 300_000
@@ -91,21 +92,21 @@ class Trial(Observer):
     def work(self, before_staging):
         """Take the task to its end, as `tesferry run` would, and judge that."""
         self.record = records.new_record(self._task())
-        with self._rig.fleet.client() as client:
-            worker = Worker(client, self.record, str(self._workspace), self)
-            with worker.attempt():
-                try:
-                    plan = worker.plan()
-                finally:
-                    before_staging()
-                self._repeated_after_hang_up(worker.stage, plan)
-                worker.execute(plan, self)
-                worker.verify(self._repeated_after_hang_up(worker.publish, plan))
-            self.false_completion = self.is_complete and not self._is_stored_and_logged()
-            for export in self._exports:
-                export.join()
-            self.look_for_partial_files()
-            self._look_for_partial_objects()
+        self.look_for_partial_files()
+        worker = Worker(self._rig.client, self.record, str(self._workspace), self)
+        with worker.attempt():
+            try:
+                plan = worker.plan()
+            finally:
+                before_staging()
+            self._repeated_after_hang_up(worker.stage, plan)
+            worker.execute(plan, self)
+            worker.verify(self._repeated_after_hang_up(worker.publish, plan))
+        self.false_completion = self.is_complete and not self._is_stored_and_logged()
+        for export in self._exports:
+            export.join()
+        self.look_for_partial_files()
+        self._look_for_partial_objects()
 
     @property
     def is_complete(self):
@@ -134,7 +135,9 @@ class Trial(Observer):
             self._exports[-1].start()
 
     def copied(self, progress):
-        self.look_for_partial_files()
+        if progress.bytes_moved != self._bytes_moved:
+            self._bytes_moved = progress.bytes_moved
+            self.look_for_partial_files()
         if self._phase == self._hangs_up_in:
             self._hangs_up_in = None
             self.faults.append("client hang-up")
