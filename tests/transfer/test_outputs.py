@@ -21,6 +21,7 @@ EVERYTHING = {"path": "/o", "url": "/shared/r", "type": "DIRECTORY"}
         ("7\\*", ["7*"]),
         ("*/n.csv", ["x/n.csv", "y/n.csv"]),
         ("**/n.csv", ["x/n.csv", "y/n.csv", "y/z/n.csv"]),
+        ("**.csv", ["x/n.csv", "y/n.csv", "y/z/n.csv"]),
         ("{x,y/z}/*", ["x/n.csv", "y/z/n.csv"]),
         ("[y]", ["y/n.csv", "y/z/n.csv"]),
         ("y/**", ["y/n.csv", "y/z/n.csv"]),
@@ -44,6 +45,15 @@ def test_a_pattern_without_a_match_is_a_warning(shared, pattern):
     output = {"path": pattern, "path_prefix": "/job", "url": "/shared/r"}
 
     assert shared.publish(output).check().warnings == [f'outputs[0]: nothing matches "{pattern}".']
+
+
+def test_a_link_that_cannot_be_entered_does_not_spoil_a_pattern(shared, mount):
+    shared.make({"/job/x/n.csv": b"1"})
+    (shared.workspace / "job/tool").symlink_to("/usr/bin/env")
+
+    shared.publish({"path": "/job/*/n.csv", "path_prefix": "/job", "url": "/shared/r"}).check()
+
+    assert read_tree(mount) == {"r/x/n.csv": b"1"}
 
 
 def test_a_wildcard_without_a_prefix_is_literal_and_the_error_says_so(shared, mount):

@@ -3,12 +3,13 @@
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 from wcmatch import fnmatch
 
 from tesferry import limits, paths, patterns
-from tesferry.errors import InvalidError
+from tesferry.errors import InvalidError, StorageError
 from tesferry.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
@@ -17,6 +18,7 @@ _FLAGS = fnmatch.CASE | fnmatch.FORCEUNIX | fnmatch.DOTMATCH
 # An escape, a bracket expression, or one character.
 _TOKEN = re.compile(r"\\.|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]])*+\]|.", re.DOTALL)
 _STAR_OR_ESCAPE = re.compile(r"(\\.)|\*", re.DOTALL)
+_STARS_BEFORE_NAME = re.compile(r"/\*\*(?=[^*/])")
 _ENTERABLE = (stat.S_IFDIR, stat.S_IFLNK)
 
 
@@ -26,7 +28,9 @@ def matches(workspace: Root, pattern: str, call: Call) -> list[str]:
     search = _Search(workspace, call)
     found: set[str] = set()
     for alternative in patterns.alternatives(pattern):
-        found |= search.find([part for part in alternative.split("/") if part not in ("", ".")])
+        # Nextflow's `**.txt` means `**/*.txt`.
+        components = _STARS_BEFORE_NAME.sub("/**/*", alternative).split("/")
+        found |= search.find([part for part in components if part not in ("", ".")])
     return sorted(found)
 
 
@@ -97,10 +101,10 @@ class _Search:
         if directory not in self._listings:
             _keep_within(directory.count("/"), limits.PATH_DEPTH, "levels of directories")
             _keep_within(len(self._listings) + 1, limits.PATTERN_DIRECTORIES, "directories")
-            try:
+            self._listings[directory] = {}
+            # A link that leaves the workspace or dangles holds no match, as in a shell.
+            with suppress(FileNotFoundError, NotADirectoryError, StorageError):
                 self._listings[directory] = dict(self._workspace.list(directory))
-            except (FileNotFoundError, NotADirectoryError):
-                self._listings[directory] = {}
             self._names += len(self._listings[directory])
             _keep_within(self._names, limits.FILES_PER_CALL, "names")
         return self._listings[directory]
