@@ -10,7 +10,6 @@ from bench.figures import command, race
 from bench.files import (
     GIB,
     KIB,
-    digests_in_bucket,
     digests_on_disk,
     empty,
     expect,
@@ -24,7 +23,9 @@ TARGET = 1.25
 
 
 def small(lab):
-    yield from Course(lab, 2000, 16 * KIB).both_ways("2,000 x 16 KiB")
+    course = Course(lab, 2000, 16 * KIB)
+    yield from course.both_ways("2,000 x 16 KiB", all_peers=lab.all_peers)
+    yield from course.both_ways("2,000 x 16 KiB, no config file", configured=False)
 
 
 def entries(lab):
@@ -39,7 +40,7 @@ def latency(lab):
 
 
 def large(lab):
-    yield from Course(lab, 1, GIB).both_ways("1 GiB")
+    yield from Course(lab, 1, GIB).both_ways("1 GiB", all_peers=lab.all_peers)
 
 
 def filer(lab):
@@ -72,7 +73,7 @@ class Course:
         return command("s5cmd", "--endpoint-url", os.environ["AWS_ENDPOINT_URL"], *arguments)
 
     def both_ways(self, name, **options):
-        scratch, bucket = self.lab.scratch, self.bucket
+        scratch = self.lab.scratch
         shared = {"rounds": self.lab.rounds, "target": TARGET, "once": ("rclone", "aws")}
         yield race(
             f"{name}, down",
@@ -84,16 +85,22 @@ class Course:
         yield race(
             f"{name}, up",
             self.contenders("outputs", "out", **options),
-            prepare=self.clear_uploads,
-            check=lambda: expect(digests_in_bucket(bucket, "out/"), self.digests),
+            check=self.check_uploads,
             **shared,
         )
 
-    def clear_uploads(self):
-        if any(key.startswith("out/") for key in self.bucket.keys()):  # noqa: SIM118
-            self.s5cmd("rm", self.bucket.url("out/*"))()
+    def check_uploads(self):
+        """Read the objects back with s5cmd, then delete them."""
+        back, uploads = self.lab.scratch / "back", self.bucket.url("out/*")
+        empty(back)
+        self.s5cmd("cp", uploads, f"{back}/")()
+        expect(digests_on_disk(back), self.digests)
+        self.s5cmd("rm", uploads)()
 
-    def contenders(self, field, folder, *, separate=False, program="tesferry"):
+    def contenders(
+        self, field, folder, *, separate=False, program="tesferry", configured=True, all_peers=False
+    ):
+        """Without a config file, and in `filer`, boto3 finds the endpoint and credentials."""
         scratch = self.lab.scratch
         local, remote = f"{scratch}/{folder}/", self.bucket.url(f"{folder}/")
         source, target = (remote, local) if field == "inputs" else (local, remote)
@@ -105,13 +112,15 @@ class Course:
             whole = [{"url": remote, "path": f"/{folder}", "type": "DIRECTORY"}]
             task = save(scratch / "task.json", {field: listed if separate else whole})
             verb = "stage" if field == "inputs" else "publish"
-            ours = command(BIN / "tesferry", verb, task, "--work-dir", scratch)
+            entry = self.bucket.entry(Endpoint=os.environ["AWS_ENDPOINT_URL"])
+            flags = ["--config", save(scratch / "config.json", {"GenericS3": [entry]})] * configured
+            ours = command(BIN / "tesferry", verb, task, "--work-dir", scratch, *flags)
         if separate:
             script = scratch / "s5cmd.txt"
             script.write_text("".join(f"cp {source}{n} {target}{n}\n" for n in self.digests))
             return {program: ours, "s5cmd": self.s5cmd("run", script)}
         contenders = {program: ours, "s5cmd": self.s5cmd("cp", f"{source}*", target)}
-        if self.lab.all_peers and program != "filer":
+        if all_peers:
             backend = f':s3,provider=Minio,env_auth,endpoint="{os.environ["AWS_ENDPOINT_URL"]}":'
             ends = (end.replace("s3://", backend) for end in (source, target))
             contenders["rclone"] = command("rclone", "copy", "--transfers", 32, *ends)

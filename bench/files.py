@@ -4,7 +4,6 @@ import hashlib
 import json
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
@@ -26,18 +25,6 @@ def digests_on_disk(directory):
             return hashlib.file_digest(file, "sha256").digest()
 
     return {path.name: digest(path) for path in directory.iterdir()}
-
-
-def digests_in_bucket(bucket, prefix):
-    def digest(key):
-        body = bucket.server.client.get_object(Bucket=bucket.name, Key=key)["Body"]
-        running = hashlib.sha256()
-        for chunk in body.iter_chunks(MIB):
-            running.update(chunk)
-        return key.removeprefix(prefix), running.digest()
-
-    with ThreadPoolExecutor(4) as threads:
-        return dict(threads.map(digest, [key for key in bucket.keys() if key.startswith(prefix)]))  # noqa: SIM118
 
 
 def expect(found, wanted):

@@ -52,9 +52,10 @@ class Download:
 
     `size` is that of the whole file, if the store states it. `version` is set only if a `Span`
     with it can be read later. Where the size is unknown, `chunks` raises rather than end early.
+    A chunk lasts only until the next one is taken.
     """
 
-    chunks: Iterable[bytes]
+    chunks: Iterable[bytes | memoryview]
     size: int | None
     version: str = ""
 

@@ -12,7 +12,8 @@ from tesferry_transfer.retries import BusyError
 from tesferry_transfer.source import CHUNK
 
 _HEAD_BYTES = 256 * 1024
-_FIRST_READ = 64 * 1024
+_READ_BYTES = 64 * 1024
+_CUT_SHORT = "it was closed before the answer was whole"
 _REASONS = {
     401: Reason.REASON_ACCESS_DENIED,
     403: Reason.REASON_ACCESS_DENIED,
@@ -44,7 +45,7 @@ class Response:
         try:
             received = 0
             while not message.status:
-                received += self._receive(_FIRST_READ)
+                received += self._receive()
                 if not message.status and received > _HEAD_BYTES:
                     raise self._broken("its headers are too large")
         except BaseException:
@@ -62,23 +63,24 @@ class Response:
         """A header's value, read as Latin-1, or ""."""
         return self._message.headers.get(name.lower().encode(), b"").decode("latin-1").strip()
 
-    def chunks(self) -> Iterator[bytes]:
-        """The body as it was sent. A body that is cut short gives what came, then raises."""
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The body as it was sent, in chunks that last until the next one is taken.
+
+        A body that is cut short gives what came, then raises.
+        """
         message = self._message
-        try:
-            while not message.is_complete:
-                self._receive(CHUNK // 2)
-                if message.body_size >= CHUNK // 2:
-                    yield message.take_body()
-        except StorageError:
-            yield message.take_body()
-            raise
+        taken = message.body_size
         yield message.take_body()
+        if self.length and not message.is_complete:
+            yield from self._unparsed(self.length - taken)
+        while not message.is_complete:
+            self._receive()
+            yield message.take_body()
 
     def body(self, limit: int) -> bytes:
         """The body, or its start if it is longer than `limit`."""
         while not self._message.is_complete and self._message.body_size <= limit:
-            self._receive(_FIRST_READ)
+            self._receive()
         return self._message.take_body()
 
     def error(self, detail: str = "", reason: Reason.ValueType | None = None) -> StorageError:
@@ -90,9 +92,23 @@ class Response:
     def close(self) -> None:
         del self._message.parser  # They refer to each other, and would wait for the collector.
 
-    def _receive(self, most: int) -> int:
+    def _unparsed(self, remaining: int) -> Iterator[memoryview]:
+        """The rest of a body of known length, without the copies that the parser would make."""
+        buffer = memoryview(bytearray(min(remaining, CHUNK)))
+        while remaining:
+            try:
+                size = self._connection.recv_into(buffer[:remaining])
+            except OSError as error:
+                raise connection_error(error, self._server) from None
+            if not size:
+                raise self._broken(_CUT_SHORT)
+            remaining -= size
+            self._message.is_complete = not remaining
+            yield buffer[:size]
+
+    def _receive(self) -> int:
         try:
-            data = self._connection.recv(most)
+            data = self._connection.recv(_READ_BYTES)
             if data:
                 self._parser.feed_data(data)
         except OSError as error:
@@ -101,7 +117,7 @@ class Response:
             raise self._broken("its answer is not HTTP") from None
         if not data:
             if not self._message.ends_with_connection():
-                raise self._broken("it was closed before the answer was whole")
+                raise self._broken(_CUT_SHORT)
             self._message.is_complete, self._message.keeps_alive = True, False
         return len(data)
 
