@@ -301,7 +301,7 @@ def test_an_untrusted_certificate_is_refused(ferry, store, tmp_path, monkeypatch
         staging = fetch(ferry, f"{server.endpoint}/f")
 
     assert (reasons(staging), server.requests) == (["REJECTED"], [])
-    assert "SSL_CERT_FILE" in staging.failures[0].message
+    assert "REQUESTS_CA_BUNDLE" in staging.failures[0].message
 
 
 def test_files_share_a_connection(start, store, server):
