@@ -34,19 +34,6 @@ def blaming(step: Step, key: str) -> Iterator[None]:
         ) from None
 
 
-class FileSink:
-    """A file that an executor Pod has written."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def tail(self) -> bytes:
-        return os.pread(self.fd, TAIL_BYTES, max(0, os.fstat(self.fd).st_size - TAIL_BYTES))
-
-    def close(self) -> None:
-        os.close(self.fd)
-
-
 class Sink:
     """A pipe whose bytes go to a file, if there is one, and whose end is kept.
 
