@@ -7,7 +7,7 @@ import pytest
 from tests.k8s.harness import HERE, manifest, running_cluster
 from tests.k8s.lab import open_lab
 
-_AT_ONCE = 7
+_AT_ONCE = 9
 _started = {}
 
 

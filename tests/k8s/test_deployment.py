@@ -14,7 +14,7 @@ from tesferry import Client, Credentials, ServiceError
 from tesferry.connection import Connection
 from tesferry.v1.planner_pb2 import ListTasksRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
-from tests.k8s.harness import K8S, address_of, manifest
+from tests.k8s.harness import K8S, address_of, eventually, manifest
 from tests.k8s.lab import assert_complete, open_lab, publishing, shell, task
 from tests.support.processes import installed
 
@@ -26,6 +26,7 @@ def run_on_a_new_volume(cluster, submitted):
         ended = client.wait(submitted.id)
         client.release(submitted.id)
     assert not list((cluster.disk / submitted.id).iterdir())
+    eventually(lambda: not cluster.objects("pods", namespace="tesferry-tasks"))
     return ended
 
 

@@ -57,7 +57,7 @@ def worker_template(**spec):
             ["FailedMount", '"absent"'],
         ),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["image", "node", "worker-image", "worker-node", "account", "secret"],
 )
 def test_a_pod_that_cannot_start_ends_the_task_with_the_cause(
     lab, task_id, executor, fields, kubernetes, causes
@@ -90,7 +90,7 @@ def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
 
 def test_a_sidecar_that_keeps_crashing_ends_the_task_with_its_complaint(lab):
     lab.cluster.add_secret("mistyped-keys", {"config.yaml": "GenericS3: [{Secrit: x}]"})
-    document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, **IMPATIENT)
+    document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, StartTimeout="30s")
     state, logs = ending(lab.run(task("no-sidecar"), document))
     assert state == "SYSTEM_ERROR"
     assert "Did you mean Secret?" in logs

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tesferry import ClusterError
 from tesferry.config import load_config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import State
-from tesferry_planner.cluster import checks
+from tesferry_planner.cluster import checks, pods
 from tesferry_planner.cluster.api import RESOURCES
 from tesferry_planner.cluster.records import Record, restore
 from tesferry_planner.service import PlannerService
@@ -79,6 +80,17 @@ def test_keys_come_from_a_second_file_only_for_the_same_endpoint_and_bucket(monk
     (tmp_path / "keys").write_text(json.dumps(keys))
     loaded = load_config(tmp_path / "config").generic_s3
     assert [(entry.key, entry.secret) for entry in loaded] == [("k", "s"), ("", ""), ("", "")]
+
+
+@pytest.mark.parametrize(("minutes_ago", "is_overdue"), [(0, False), (11, True)])
+def test_a_worker_that_crashes_after_hours_has_time_to_be_replaced(minutes_ago, is_overdue):
+    now = datetime.now(UTC)
+    ended = {"terminated": {"finishedAt": (now - timedelta(minutes=minutes_ago)).isoformat()}}
+    pod = {
+        "metadata": {"creationTimestamp": (now - timedelta(hours=2)).isoformat()},
+        "status": {"phase": "Running", "containerStatuses": [{"name": "worker", "state": ended}]},
+    }
+    assert pods.is_overdue(pod, timedelta(minutes=10)) == is_overdue
 
 
 def test_a_task_that_the_first_release_stored_still_opens():

@@ -35,7 +35,7 @@ def provide_certificates(services: Api, tasks: Api) -> None:
             raise ClusterError(
                 Reason.REASON_NOT_FOUND,
                 f"{quoted(_SERVER_TLS_SECRET)} is your own, so also create "
-                f"{quoted(CLIENT_TLS_SECRET)} in namespace {quoted(api.namespace)}, of the same CA.",
+                f"{quoted(CLIENT_TLS_SECRET)} in namespace {quoted(api.namespace)}, from its CA.",
             )
         pair = {"tls.crt": issued["client.crt"], "tls.key": issued["client.key"]}
         _create(api, CLIENT_TLS_SECRET, pair | {"ca.crt": issued["ca.crt"]})

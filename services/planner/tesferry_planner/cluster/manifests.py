@@ -22,8 +22,8 @@ from tesferry_planner.cluster.volumes import check_mount_paths, task_volumes
 from tesferry_planner.findings import Findings
 
 TLS_DIRECTORY = "/etc/tesferry/tls"
-WORKER_REPLACEMENTS = 4
 
+_WORKER_REPLACEMENTS = 4
 _TOKEN_DIRECTORY = "/var/run/secrets/kubernetes.io/serviceaccount"
 _TOKEN = {
     "projected": {
@@ -176,15 +176,11 @@ class Manifests:
             transfer["securityContext"] = {"capabilities": {"add": ["DAC_OVERRIDE", "FOWNER"]}}
 
         metadata = names.metadata(role, self._task_id, self._section.jobs_namespace)
+        # On EKS, the service account's IAM role would otherwise reach every container.
+        without_role = {"eks.amazonaws.com/skip-containers": self.worker_container}
         pod = merged(
             _POD_DEFAULTS,
-            {"spec": {"serviceAccountName": "worker"}},
-            # On EKS, the service account's IAM role would otherwise reach every container.
-            {
-                "metadata": {
-                    "annotations": {"eks.amazonaws.com/skip-containers": self.worker_container}
-                }
-            },
+            {"metadata": {"annotations": without_role}, "spec": {"serviceAccountName": "worker"}},
             self._worker_template,
             _POD_RULES,
             {"metadata": {"labels": metadata["labels"]}, "spec": {"volumes": volumes}},
@@ -195,7 +191,7 @@ class Manifests:
         placed = _place(pod, "initContainers", "transfer", defaults, program | transfer)
         check_mount_paths(placed["volumeMounts"], self._findings)
         self._findings.check()
-        spec = {"backoffLimit": WORKER_REPLACEMENTS, "template": deepcopy(pod)}
+        spec = {"backoffLimit": _WORKER_REPLACEMENTS, "template": deepcopy(pod)}
         return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
     def _user(self) -> Object:

@@ -41,7 +41,11 @@ def container_state(pod: Object, name: str) -> Object:
 
 
 def is_overdue(pod: Object, timeout: timedelta) -> bool:
-    """For a Pod that has not started: whether to give up on it."""
+    """For a Pod that is not working: whether to give up on it."""
+    states = [each["state"] for each in pod["status"].get("containerStatuses", [])]
+    if ends := [state["terminated"].get("finishedAt") for state in states if "terminated" in state]:
+        # It did start, and is about to fail and be replaced, unless another container holds it up.
+        return all(end and age(end) > timeout for end in ends)
     reasons = {each["state"].get("waiting", {}).get("reason") for each in _containers(pod)}
     if reasons & _PULL_FAILED and age(pod["status"]["startTime"]) > _PULL_PATIENCE:
         return True

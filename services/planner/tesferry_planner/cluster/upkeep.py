@@ -22,7 +22,7 @@ from tesferry_planner.cluster.records import Record
 log = structlog.get_logger()
 
 # A submit that is not done by then is taken to have crashed. Its caller is still repeating it.
-SUBMIT_PATIENCE = timedelta(seconds=45)
+_SUBMIT_PATIENCE = timedelta(seconds=45)
 
 
 def sweep(api: Api, *, with_volumes: bool, is_stopping: Callable[[], bool]) -> None:
@@ -42,22 +42,15 @@ def sweep(api: Api, *, with_volumes: bool, is_stopping: Callable[[], bool]) -> N
                 except TesferryError as error:
                     metrics.SWEEP_FAILURES.inc()
                     log.warning("a task was not swept", cause=str(error))
-    for volume in (
-        api.all("PersistentVolume", {names.NAMESPACE: api.namespace}) if with_volumes else ()
-    ):
-        # Kubernetes collects a deleted head's other objects, but a volume cannot name it as owner.
-        labels = volume["metadata"]["labels"]
-        if names.OWNER in labels:
-            head = api.get("ConfigMap", f"task-{labels.get(names.TASK)}")
-            if not head or head["metadata"]["uid"] != labels[names.OWNER]:
-                api.delete("PersistentVolume", volume["metadata"])
+    if with_volumes:
+        _delete_orphaned_volumes(api)
 
 
 def advance(record: Record) -> bool:
     """Take the next step that is due. Returns whether the task is now gone."""
     status, now = record.head.status, datetime.now(UTC)
     if status.phase == Phase.PHASE_SUBMITTING:
-        if now - status.create_time.ToDatetime(UTC) > SUBMIT_PATIENCE:
+        if now - status.create_time.ToDatetime(UTC) > _SUBMIT_PATIENCE:
             record.update(abandon)
     elif not record.has_ended:
         supervise(record)
@@ -105,6 +98,16 @@ def supervise(record: Record) -> None:
         log.warning("ended a task without a worker", cause=cause)
 
 
+def _delete_orphaned_volumes(api: Api) -> None:
+    """Kubernetes collects a deleted head's other objects, but a volume cannot name it as owner."""
+    for volume in api.all("PersistentVolume", {names.NAMESPACE: api.namespace}):
+        labels = volume["metadata"]["labels"]
+        if names.OWNER in labels:
+            head = api.get("ConfigMap", f"task-{labels.get(names.TASK)}")
+            if not head or head["metadata"]["uid"] != labels[names.OWNER]:
+                api.delete("PersistentVolume", volume["metadata"])
+
+
 def _failure(record: Record, job: Object | None, its_pods: list[Object]) -> str:
     """Why the Job will never have a working Pod, or "" while it may."""
     if job is None or "deletionTimestamp" in job["metadata"]:
@@ -131,9 +134,8 @@ def _failure(record: Record, job: Object | None, its_pods: list[Object]) -> str:
 def _tidy(record: Record) -> bool:
     """Remove what an ended task owns. Its record goes last, so a crash loses track of nothing."""
     head, api = record.head, record.api
-    if head.tidy or (
-        head.has_workspace and not head.status.keeps_workspace and _is_cleaning(record)
-    ):
+    is_workspace_due = head.has_workspace and not head.status.keeps_workspace
+    if head.tidy or (is_workspace_due and _is_cleaning(record)):
         return False
     api.delete_all("Job", record.owned)
     api.delete_all("Pod", record.owned)
@@ -158,16 +160,13 @@ def _is_cleaning(record: Record) -> bool:
     """See that some Pod is removing the workspace. Returns False if there is none to remove."""
     api = record.api
     found = [pod for pod in api.all("Pod", record.owned) if not pods.is_abandoned(pod)]
-    roles = [pod["metadata"]["labels"][names.ROLE] for pod in found]
-    if any(
-        role != "executor" and pods.is_working(pod) for role, pod in zip(roles, found, strict=True)
-    ):
+    if any(_role(pod) != "executor" and pods.is_working(pod) for pod in found):
         return True
     record.refresh()
     if not record.head.has_workspace:
         return False
     api.delete_all("Job", record.owned | {names.ROLE: "worker"})
-    if writers := set(roles) - {"cleaner"}:
+    if writers := set(map(_role, found)) - {"cleaner"}:
         for role in writers:
             api.delete_all("Pod", record.owned | {names.ROLE: role})
         return True
@@ -188,6 +187,10 @@ def _is_cleaning(record: Record) -> bool:
         return False
     record.own(manifests.cleaner_job())
     return True
+
+
+def _role(pod: Object) -> str:
+    return str(pod["metadata"]["labels"][names.ROLE])
 
 
 def _start_again(record: Record, cause: str) -> None:
