@@ -14,7 +14,7 @@ from typing import Self
 
 from tesferry.v1.failure_pb2 import Failure, Reason
 
-_PASSING = {Reason.REASON_UNAVAILABLE, Reason.REASON_SOURCE_CHANGED}
+PASSING_REASONS = {Reason.REASON_UNAVAILABLE, Reason.REASON_SOURCE_CHANGED}
 _LONGEST_QUOTE = 300
 
 
@@ -70,7 +70,10 @@ def failure(
 ) -> Failure:
     """A `Failure`. Reasons that pass by themselves are always retryable."""
     return Failure(
-        reason=reason, message=message, field=field, retryable=retryable or reason in _PASSING
+        reason=reason,
+        message=message,
+        field=field,
+        retryable=retryable or reason in PASSING_REASONS,
     )
 
 

@@ -6,6 +6,7 @@ between a check and a use in which a swap could matter.
 """
 
 import errno
+import itertools
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,8 @@ from tesferry import limits, paths
 from tesferry.errors import StorageError, quoted
 from tesferry.v1.failure_pb2 import Reason
 
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_TRAVERSE = _DIRECTORY | getattr(os, "O_PATH", 0)
+OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_TRAVERSE = OPEN_DIRECTORY | getattr(os, "O_PATH", 0)
 _RECENT_DIRECTORIES = 4
 _BEYOND_REACH = "leads outside the files that the task was given"
 _REMEDIES = {
@@ -191,7 +192,7 @@ def require_regular(status: os.stat_result) -> None:
 
 
 def list_directory(parent: int, name: str = ".") -> list[tuple[str, int]]:
-    fd = os.open(name, _DIRECTORY, dir_fd=parent)
+    fd = os.open(name, OPEN_DIRECTORY, dir_fd=parent)
     try:
         with os.scandir(fd) as entries:
             return sorted((entry.name, _kind(entry)) for entry in entries)
@@ -237,8 +238,11 @@ class _Walk:
         self.at, self._ahead = parent, [name]
 
     def finish(self, follow: bool) -> Place:
+        steps = itertools.count()
         while True:
             name = self._ahead.pop() if self._ahead else "."
+            if next(steps) > limits.PATH_STEPS:
+                raise self._unsafe(f"takes more than {limits.PATH_STEPS} steps to resolve")
             if name == "..":
                 self._go_up()
             elif self._root._grafts and self._cross_graft(name):
@@ -285,7 +289,7 @@ class _Walk:
             os.mkdir(name, 0o755, dir_fd=self.at.fd)
         except FileExistsError:
             return os.open(name, _TRAVERSE, dir_fd=self.at.fd)
-        fd = os.open(name, _DIRECTORY, dir_fd=self.at.fd)
+        fd = os.open(name, OPEN_DIRECTORY, dir_fd=self.at.fd)
         with suppress(OSError):  # Some drivers have no chmod, and give every directory one mode.
             os.fchmod(fd, mode | (os.fstat(fd).st_mode & stat.S_ISGID))
         return fd

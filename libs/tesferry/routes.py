@@ -1,7 +1,9 @@
 """Which endpoint serves a bucket, and which mounted route applies to an object."""
 
+import re
 from collections.abc import Iterable
 from typing import TypeVar
+from urllib.parse import unquote
 
 from tesferry import paths
 from tesferry.urls import S3Object
@@ -9,6 +11,7 @@ from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
 
 Route = TypeVar("Route", bound=S3ReadMount | S3WriteMount)
+_TRAVERSAL = re.compile(r"^[/\\]|(?:^|[/\\])\.\.?(?:[/\\]|\Z)")
 
 
 def s3_entry(config: Config, bucket: str) -> GenericS3 | None:
@@ -37,3 +40,9 @@ def find_route(routes: Iterable[Route], endpoint: str, target: S3Object) -> Rout
 def name_on_mount(route: S3ReadMount | S3WriteMount, key: str) -> str:
     """Where a key that `route` matches lies, relative to the route's root."""
     return key[len(route.prefix.rstrip("/")) + 1 :] if route.prefix else key
+
+
+def is_plain_key(key: str) -> bool:
+    """Whether a key is the same name on a filesystem, and climbs nowhere even if decoded."""
+    decoded = unquote(key)
+    return not ("//" in key or "\\" in key or "\0" in decoded or _TRAVERSAL.search(decoded))

@@ -28,6 +28,8 @@ _CALLS = Counter(
 )
 _OPTIONS = (
     ("grpc.so_reuseport", 0),
+    # A client looks for new replicas only when a connection ends. Its running calls are not cut.
+    ("grpc.max_connection_age_ms", 300_000),
     # Pings find a caller that vanished without closing its connection, and so end its work.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -112,13 +114,9 @@ class Server:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, each)
             each.start()
 
-    def refuse_traffic(self) -> None:
-        """Report NOT_SERVING, so that callers and load balancers choose another replica."""
-        self._health.enter_graceful_shutdown()
-
     def stop(self, grace: float = 0) -> None:
         """Give running calls `grace` seconds, cancel the rest, and wait for their clean-up."""
-        self.refuse_traffic()
+        self._health.enter_graceful_shutdown()  # NOT_SERVING sends callers to another replica.
         self._servers[0].stop(grace).wait()
         self._threads.shutdown()
         for server in self._servers[1:]:

@@ -24,7 +24,7 @@ Entry = TypeVar("Entry", PlannedInput, PlannedOutput)
 _MOST_BRANCHES = 30
 _MOST_FILES = 12
 _MOST_CAUSES = 3
-_PROTOCOLS = {"http": "HTTP", "https": "HTTP", "ftp": "FTP", "file": "shared volume"}
+_PROTOCOLS = {"https": "HTTP", "file": "shared volume"}
 
 
 def draw_plan(plan: StoragePlan, config: Config) -> Tree:
@@ -100,8 +100,8 @@ def _url(entry: PlannedInput | PlannedOutput) -> str:
 
 
 def _route(url: str, routes: Iterable[Route], config: Config) -> str:
-    if urls.scheme(url) != "s3":
-        return _PROTOCOLS[urls.scheme(url)]
+    if (scheme := urls.scheme(url)) != "s3":
+        return _PROTOCOLS.get(scheme, scheme.upper())
     target = urls.s3_object(url)
     route = find_route(routes, endpoint_of(config, target.bucket), target)
     if route is None:

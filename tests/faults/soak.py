@@ -1,4 +1,4 @@
-"""`make soak`: faulted tasks through one set of services and MinIO. See docs/operations.md."""
+"""`make soak`: faulted tasks through one set of services and MinIO. See docs/soak.md."""
 
 import argparse
 import logging

@@ -67,7 +67,7 @@ def test_an_input_that_cannot_be_bound_is_copied_with_the_reason(plan, fields, w
 
 
 @pytest.mark.parametrize(
-    "name", ["..", "a/../b", ".", "a//b", "/", "a\\b", "%2e%2e/a", "a%00", "%5c"]
+    "name", ["..", "a/../b", ".", "a//b", "/", "a\\b", "%2e%2e/a", "a%00", "a%5c.."]
 )
 def test_an_unsafe_key_is_never_bound(plan, name):
     planned = plan(config(), can_bind=True, inputs=[source("/ref/g", f"s3://lab/genomes/{name}")])

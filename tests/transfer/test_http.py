@@ -319,3 +319,16 @@ def test_files_share_a_connection(start, store, server):
     start({"Transfer": {"Concurrency": 1}}).stage(*inputs).check()
 
     assert (len(server.requests), len(ports)) == (5, 1)
+
+
+def test_an_endless_trailer_is_cut_off(start, server):
+    def flood(exchange):
+        exchange.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        exchange.wfile.write(b"1\r\nx\r\n0\r\nTrailer: " + b"y" * (1 << 20) + b"\r\n\r\n")
+
+    server.rule = lambda request: flood
+    ferry = start({"Transfer": {"Attempts": 1}})
+
+    (failure,) = fetch(ferry, f"{server.endpoint}/f").failures
+
+    assert "headers are too large" in failure.message

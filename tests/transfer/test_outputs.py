@@ -220,3 +220,12 @@ def test_a_link_on_the_shared_volume_is_replaced_and_not_written_through(shared,
     shared.publish({"path": "/o/f", "url": "/shared/f"}).check()
 
     assert (read_tree(mount), secret.read_bytes()) == ({"f": b"1"}, b"secret")
+
+
+def test_a_link_that_wanders_up_and_down_is_given_up_on(shared):
+    shared.make({"/o/" + "d/" * 50 + "f": b"1"})
+    (shared.workspace / "o/link").symlink_to("d/" * 49 + "d/../" * 200 + "d/f")
+
+    (failure,) = shared.publish({"path": "/o/link", "url": "/shared/f"}).failures
+
+    assert "steps to resolve" in failure.message

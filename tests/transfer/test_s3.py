@@ -89,7 +89,9 @@ def test_a_listing_that_is_encoded_without_saying_so_fails(ferry, bucket, proxy)
 
 @pytest.mark.parametrize("key", ["d/../../x", "d/../x", "d//x", "d/./x", "elsewhere/x"])
 def test_a_listed_name_cannot_leave_the_destination(ferry, bucket, proxy, key):
-    proxy.rule = lambda request: listing(key) if "list-type" in request.query else answer(200)
+    proxy.rule = lambda request: (
+        listing(key) if "list-type" in request.query else answer(200, {"ETag": "1"})
+    )
 
     staging = ferry.stage(directory(bucket))
 
@@ -188,13 +190,23 @@ def test_an_error_inside_a_200_fails_the_upload_and_aborts_it(ferry, bucket, pro
     assert "Uploads" not in bucket.server.client.list_multipart_uploads(Bucket=bucket.name)
 
 
+def test_a_web_page_in_s3s_place_is_no_success(ferry, bucket, proxy):
+    ferry.make({"/out/small": b"123", "/out/large": LARGE})
+    proxy.rule = lambda request: answer(200, body=b"<html><body>Welcome</body></html>")
+
+    publication = ferry.publish({"path": "/out", "url": bucket.url("r"), "type": "DIRECTORY"})
+    staging = ferry.stage(directory(bucket), {"url": bucket.url("f"), "path": "/f"})
+
+    assert reasons(publication) == reasons(staging) == ["REJECTED"] * 2
+
+
 def test_uploads_are_plain_bytes_with_a_length_and_no_optional_checksum(ferry, bucket, proxy):
     ferry.make({"/out/small": b"123456789", "/out/empty": b"", "/out/large": LARGE})
 
     ferry.publish({"path": "/out", "url": bucket.url("r"), "type": "DIRECTORY"}).check()
 
     assert bucket.contents() == {"r/small": b"123456789", "r/empty": b"", "r/large": LARGE}
-    for request in proxy.requests:
+    for request in proxy.seen("PUT") + proxy.seen("POST"):
         assert "Content-Length" in request.headers
         assert not re.search("checksum|trailer|chunked", str(request.headers), re.IGNORECASE)
 
@@ -247,7 +259,7 @@ def aws_files(tmp_path, monkeypatch, proxy):
 def test_credentials_are_read_when_the_transfer_happens(start, bucket, proxy, aws_files):
     aws_files("old-key")
     ferry = start({})
-    proxy.rule = lambda request: answer(200, body=b"1")
+    proxy.rule = lambda request: answer(200, {"ETag": "1"}, b"1")
     ferry.stage({"url": bucket.url("f"), "path": "/job/f"}).check()
     proxy.rule = lambda request: None
     aws_files(KEY)
@@ -295,7 +307,7 @@ def test_a_bucket_in_another_region_is_followed_there(start, lab):
 
 def test_the_proxy_variables_are_honoured(start, bucket, proxy, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", proxy.endpoint.replace("//", "//user:pass@"))
-    proxy.rule = lambda request: answer(200, body=b"via the proxy")
+    proxy.rule = lambda request: answer(200, {"ETag": "1"}, b"via the proxy")
     ferry = start({"GenericS3": [bucket.entry()]})
 
     ferry.stage({"url": bucket.url("a b"), "path": "/f"}).check()

@@ -9,8 +9,8 @@ from itertools import islice
 from tesferry import paths
 from tesferry.errors import StorageError, quoted
 from tesferry.rooted import Root, from_os_error
+from tesferry.routes import is_plain_key
 from tesferry_cli.doctor.report import Section
-from tesferry_planner.routes import is_plain_key
 from tesferry_verifier.buckets import Bucket, RequestError, Setback
 
 SAMPLE = 40
@@ -59,7 +59,7 @@ def _objects(bucket: Bucket, prefix: str) -> Sizes:
     """A sample that is spread over the first page of the listing."""
     page, _ = bucket.list(prefix, after="")
     names = [key.removeprefix(prefix) for key in page]
-    names = [name for name in names if name and is_plain_key(name)]
+    names = [name for name in names if name and not name.endswith("/") and is_plain_key(name)]
     spread = names[:: len(names) // SAMPLE + 1] if len(names) > SAMPLE else names
     return {name: page[prefix + name].size for name in spread}
 

@@ -89,7 +89,8 @@ class Filer:
 
 
 def _chosen_policy(task: Task) -> MissingOutputs.ValueType:
-    word = task.resources.backend_parameters.get("missing_outputs") or "unspecified"
+    chosen = {key.lower(): value for key, value in task.resources.backend_parameters.items()}
+    word = chosen.get("missing_outputs") or "unspecified"
     try:
         return MissingOutputs.Value(f"MISSING_OUTPUTS_{word.upper()}")
     except ValueError:

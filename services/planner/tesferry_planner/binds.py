@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from tesferry import paths, urls
-from tesferry.routes import find_route, name_on_mount
+from tesferry.routes import find_route, is_plain_key, name_on_mount
 from tesferry.v1.config_pb2 import StageMode
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
 from tesferry_planner.findings import Findings
-from tesferry_planner.routes import Routes, is_plain_key
+from tesferry_planner.routes import Routes
 from tesferry_planner.storage import VolumeMount
 from tesferry_planner.trie import PathTrie, Place
 
@@ -52,7 +52,7 @@ def _obstacle(key: str, mount: VolumeMount, can_bind: bool) -> str:
         return "this runtime cannot mount inputs"
     if mount.sub_path_expr or "{{" in mount.sub_path:
         return f"{mount.field} has a subPathExpr or a template, and not a fixed subPath"
-    if key == "/" or not is_plain_key(key.removesuffix("/")):
+    if not is_plain_key(key):
         return "its key is not a safe file name, which staging will refuse"
     return ""
 

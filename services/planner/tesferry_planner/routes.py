@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import combinations
-from urllib.parse import unquote
 
 from tesferry import paths
 from tesferry.errors import quoted
-from tesferry.routes import endpoint_of
+from tesferry.routes import endpoint_of, is_plain_key
 from tesferry.v1.config_pb2 import (
     Config,
     GenericS3,
@@ -57,14 +56,6 @@ def resolve_routes(config: Config, findings: Findings) -> Routes:
             routes.writes.append(_write_route(entry, prefix, mount))
     _check_overlaps(written, findings)
     return routes
-
-
-def is_plain_key(key: str) -> bool:
-    """Whether a key is the same name on a filesystem, even to a reader that percent-decodes it."""
-    return not key or not any(
-        "\\" in form or "\0" in form or {"", ".", ".."}.intersection(form.split("/"))
-        for form in (key, unquote(key))
-    )
 
 
 def _settings(

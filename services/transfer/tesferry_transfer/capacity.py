@@ -16,10 +16,12 @@ _BURST_SECONDS = 0.1
 class Capacity:
     """Each thread holds one chunk at a time, so memory is bounded however many tasks there are."""
 
-    def __init__(self, config: TransferConfig) -> None:
+    def __init__(self, config: TransferConfig, *, shared: bool) -> None:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         affordable = max(1, (descriptors - _SPARE_DESCRIPTORS) // _DESCRIPTORS_PER_FILE)
         self.concurrency = config.concurrency or min(32, affordable)
+        # One task with slow sources must leave threads for the others.
+        self.per_call = max(1, self.concurrency // 2) if shared else self.concurrency
         self.part_size = (config.part_size_mib or 32) * MIB
         self.attempts = config.attempts or 6
         self.idle_timeout = config.idle_timeout.ToTimedelta().total_seconds() or 60

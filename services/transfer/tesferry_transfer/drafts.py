@@ -63,7 +63,8 @@ class Drafts:
         with suppress(OSError):  # A drop box may allow writing without listing.
             for name, _ in list_directory(place.directory):
                 if name.startswith(self._owned) and not name.startswith(self._ours):
-                    os.unlink(name, dir_fd=place.directory)
+                    with suppress(FileNotFoundError):
+                        os.unlink(name, dir_fd=place.directory)
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Ferry:
 
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
         self.directories = Directories(config.transfer, on_network=on_network)
-        self._capacity = Capacity(config.transfer)
+        self._capacity = Capacity(config.transfer, shared=on_network)
         self._backends = Backends(config, self._capacity)
 
     def begin(self, plan: StoragePlan, workspace: str) -> Call:

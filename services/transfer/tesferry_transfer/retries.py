@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import tenacity
 
-from tesferry.errors import StorageError
+from tesferry.errors import PASSING_REASONS, StorageError
 from tesferry.rooted import from_os_error
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
@@ -21,8 +21,8 @@ _LONGEST_RETRY_AFTER = 60
 _CLEAN_UP_ATTEMPTS = 4
 
 
-class BusyError(StorageError):
-    """The store is overloaded or failing, and may have said how long to stay away."""
+class AnswerError(StorageError):
+    """A server's refusal, with how long it asked to be left alone, if it did."""
 
     def __init__(self, reason: Reason.ValueType, message: str, retry_after: str = "") -> None:
         super().__init__(reason, message)
@@ -85,7 +85,7 @@ def _attempt(action: Callable[[], T]) -> T:
 
 def _as_asked(state: tenacity.RetryCallState) -> float:
     error = _error_of(state)
-    return _BACKOFF(state) + (error.retry_after if isinstance(error, BusyError) else 0)
+    return _BACKOFF(state) + (error.retry_after if isinstance(error, AnswerError) else 0)
 
 
 def _error_of(state: tenacity.RetryCallState) -> BaseException | None:
@@ -96,5 +96,5 @@ def _may_pass(error: BaseException) -> bool:
     return (
         isinstance(error, StorageError)
         and not isinstance(error, GaveUpError | LeftoverError)
-        and error.reason in (Reason.REASON_UNAVAILABLE, Reason.REASON_SOURCE_CHANGED)
+        and error.reason in PASSING_REASONS
     )

@@ -84,7 +84,7 @@ class Schedule:
 
     def _start_turns(self) -> None:
         if self._has_work():
-            for _ in range(min(len(self._waiting), self._call.capacity.concurrency - self._turns)):
+            for _ in range(min(len(self._waiting), self._call.capacity.per_call - self._turns)):
                 self._call.capacity.files.submit(self._take_turn)
                 self._turns += 1
 

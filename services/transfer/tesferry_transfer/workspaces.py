@@ -1,17 +1,14 @@
-"""Which directories a caller may name, and the opening and removal of workspaces."""
+"""The workspaces and mounts that a caller may name."""
 
 import os
-import stat
 from collections.abc import Sequence
-from contextlib import suppress
 
 from tesferry import paths
 from tesferry.errors import InvalidError, quoted
-from tesferry.rooted import Root, from_os_error, list_directory
+from tesferry.rooted import Root, from_os_error
 from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
-
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+from tesferry_transfer.removal import remove_tree
 
 
 class Directories:
@@ -59,7 +56,7 @@ class Directories:
                 Root(base or parent or "/") as top,
                 top.subdirectory(_inside(parent, base) if base else "") as directory,
             ):
-                _remove(directory.fileno(), name)
+                remove_tree(directory.fileno(), name)
         except OSError as error:
             raise from_os_error(error, path) from None
 
@@ -100,48 +97,3 @@ class Directories:
 
 def _inside(path: str, base: str) -> str:
     return paths.below(paths.normalise(path), base) or ""
-
-
-def _remove(parent: int, name: str) -> None:
-    """Delete a tree, following no link.
-
-    shutil.rmtree recurses and stops at a read-only directory, and an executor can make both a
-    tree of any depth and such a directory. Here subdirectories are moved up to the top instead.
-    """
-    if not stat.S_ISDIR(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode):
-        os.unlink(name, dir_fd=parent)
-        return
-    top = os.open(name, _DIRECTORY, dir_fd=parent)
-    try:
-        while listing := list_directory(top):
-            for child, kind in listing:
-                with suppress(FileNotFoundError):
-                    if kind == stat.S_IFDIR:
-                        _dissolve(top, child)
-                    else:
-                        os.unlink(child, dir_fd=top)
-    finally:
-        os.close(top)
-    with suppress(FileNotFoundError):
-        os.rmdir(name, dir_fd=parent)
-
-
-def _dissolve(top: int, name: str) -> None:
-    """Remove a directory of `top`, whose own subdirectories become directories of `top`."""
-    _unlock(top, name)
-    directory = os.open(name, _DIRECTORY, dir_fd=top)
-    try:
-        for child, kind in list_directory(directory):
-            if kind == stat.S_IFDIR:
-                _unlock(directory, child)
-                os.rename(child, os.urandom(12).hex(), src_dir_fd=directory, dst_dir_fd=top)
-            else:
-                os.unlink(child, dir_fd=directory)
-    finally:
-        os.close(directory)
-    os.rmdir(name, dir_fd=top)
-
-
-def _unlock(parent: int, name: str) -> None:
-    with suppress(OSError, NotImplementedError, ValueError):  # The next step reports a refusal.
-        os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)

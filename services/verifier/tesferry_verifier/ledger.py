@@ -10,10 +10,6 @@ from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
 from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest
 from tesferry.versions import check_receipt_version
 
-STREAM_BYTES = limits.FILES_PER_CALL * 1024
-# Room for the longest URL, path and key together. It keeps every response small.
-_RECEIPT_BYTES = 64 * 1024
-
 
 class Ledger:
     """Receipts are kept serialized, which takes far less memory than messages do."""
@@ -59,11 +55,11 @@ class Ledger:
         packed = receipt.SerializeToString(deterministic=True)
         if packed in self._receipts:
             return
-        if len(packed) > _RECEIPT_BYTES:
+        if len(packed) > limits.RECEIPT_BYTES:
             raise InvalidError(
                 Reason.REASON_LIMIT_EXCEEDED,
-                f"receipt {receipt.sequence} is larger than {_RECEIPT_BYTES // 1024} KiB. Send "
-                "receipts as PublishOutputs issued them.",
+                f"receipt {receipt.sequence} is larger than {limits.RECEIPT_BYTES // 1024} KiB. "
+                "Send receipts as PublishOutputs issued them.",
             )
         if len(self) == limits.FILES_PER_CALL:
             raise InvalidError(

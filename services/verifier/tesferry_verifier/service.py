@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import grpc
 import structlog
 
-from tesferry import parts
+from tesferry import limits, parts
 from tesferry.v1 import verifier_pb2, verifier_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_verifier.buckets import Buckets
-from tesferry_verifier.ledger import STREAM_BYTES, Ledger
+from tesferry_verifier.ledger import Ledger
 from tesferry_verifier.polling import Poll
 from tesferry_verifier.pool import Pacer, Pool
 
@@ -39,7 +39,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         self, request_iterator: Iterator[VerifyRequest], context: grpc.ServicerContext
     ) -> Iterator[VerifyResponse]:
         ledger = Ledger()
-        for request in parts.bounded(request_iterator, STREAM_BYTES):
+        for request in parts.bounded(request_iterator, limits.ALL_RECEIPTS_BYTES):
             if request.HasField("summary"):
                 structlog.contextvars.bind_contextvars(task_id=request.summary.task_id)
             ledger.add(request)

@@ -18,7 +18,8 @@ from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Page, Span, Store
 from tesferry_transfer.stores.locators import Locator
 from tesferry_transfer.stores.logins import Logins
-from tesferry_transfer.stores.web import Connections, Origin, Response, basic_login
+from tesferry_transfer.stores.response import Response
+from tesferry_transfer.stores.web import Connections, Origin, basic_login
 
 _MOST_REDIRECTS = 20
 # After the others a client may turn a PUT into a GET, whose success would prove nothing.
@@ -102,7 +103,7 @@ def _sendable(text: str, encoding: str = "utf-8") -> str:
 
 
 def _redirected(hop: Locator, response: Response) -> Locator:
-    # http.client reads a header's bytes as Latin-1.
+    # Response.header reads a header's bytes as Latin-1.
     if location := _sendable(response.header("Location").strip(), "latin-1"):
         with suppress(ValueError, StorageError):
             base = f"{hop.server.scheme}://{hop.authority}{hop.target}"

@@ -1,8 +1,6 @@
 """Part of a bucket, seen through a mount."""
 
-import re
 import time
-from urllib.parse import unquote
 
 from tesferry import routes, urls
 from tesferry.digests import Digester
@@ -18,8 +16,6 @@ from tesferry_transfer.source import Source
 from tesferry_transfer.stores.base import Page
 from tesferry_transfer.stores.directory import DirectoryStore
 
-_TRAVERSAL = re.compile(r"^[/\\]|(?:^|[/\\])\.\.?(?:[/\\]|\Z)")
-
 
 class MountStore(DirectoryStore):
     route = Route.ROUTE_MOUNT
@@ -33,13 +29,7 @@ class MountStore(DirectoryStore):
 
     def path_of(self, url: str) -> str:
         name = routes.name_on_mount(self._mount, urls.s3_object(url).key)
-        decoded = unquote(name)
-        if name and (
-            "" in name.removesuffix("/").split("/")
-            or "\\" in name
-            or "\0" in decoded
-            or _TRAVERSAL.search(decoded)
-        ):
+        if not routes.is_plain_key(name):
             raise StorageError(
                 Reason.REASON_UNSAFE_PATH,
                 "a key on a mount may not hold `//` or a backslash, nor `.`, `..` or NUL, plain or "

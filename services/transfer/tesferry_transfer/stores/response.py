@@ -8,7 +8,7 @@ import httptools
 
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.retries import BusyError
+from tesferry_transfer.retries import AnswerError
 from tesferry_transfer.source import CHUNK
 
 _HEAD_BYTES = 256 * 1024
@@ -36,22 +36,20 @@ _REMEDIES = {
 class Response:
     """Constructing one reads the status and headers. `length` is the body's, if it is stated."""
 
-    def __init__(self, connection: socket.socket, server: str) -> None:
+    def __init__(self, connection: socket.socket, server: str, *, has_body: bool) -> None:
         self._connection = connection
         self._server = server
         self._message = message = _Message()
         self._parser = httptools.HttpResponseParser(message)
         message.parser = self._parser
         try:
-            received = 0
             while not message.status:
-                received += self._receive()
-                if not message.status and received > _HEAD_BYTES:
-                    raise self._broken("its headers are too large")
+                self._receive()
         except BaseException:
             self.close()
             raise
         self.status = message.status
+        message.is_complete |= not has_body
         stated = self.header("Content-Length")
         self.length = int(stated) if stated else None
 
@@ -87,7 +85,7 @@ class Response:
         """The error that this response's status stands for."""
         reason = reason or _REASONS.get(self.status, Reason.REASON_REJECTED)
         message = f"{self._server} answered {self.status}{detail}. {_REMEDIES[reason]}"
-        return BusyError(reason, message, self.header("Retry-After"))
+        return AnswerError(reason, message, self.header("Retry-After"))
 
     def close(self) -> None:
         del self._message.parser  # They refer to each other, and would wait for the collector.
@@ -106,9 +104,10 @@ class Response:
             self._message.is_complete = not remaining
             yield buffer[:size]
 
-    def _receive(self) -> int:
+    def _receive(self) -> None:
         try:
             data = self._connection.recv(_READ_BYTES)
+            self._message.since_body += len(data)
             if data:
                 self._parser.feed_data(data)
         except OSError as error:
@@ -119,7 +118,8 @@ class Response:
             if not self._message.ends_with_connection():
                 raise self._broken(_CUT_SHORT)
             self._message.is_complete, self._message.keeps_alive = True, False
-        return len(data)
+        if self._message.since_body > _HEAD_BYTES:
+            raise self._broken("its headers are too large")
 
     def _broken(self, cause: str) -> StorageError:
         return connection_error(OSError(0, cause), self._server)
@@ -131,7 +131,7 @@ class _Message:
     parser: httptools.HttpResponseParser
 
     def __init__(self) -> None:
-        self.status = self.body_size = 0
+        self.status = self.body_size = self.since_body = 0
         self.is_complete = self.keeps_alive = False
         self.headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
@@ -150,7 +150,7 @@ class _Message:
         self.headers.clear()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # Trailers are of no use, and have no limit.
+        if not self.status:  # Trailers are of no use.
             self.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
@@ -160,6 +160,7 @@ class _Message:
     def on_body(self, data: bytes) -> None:
         self._body.append(data)
         self.body_size += len(data)
+        self.since_body = 0
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)

@@ -22,8 +22,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
-from tesferry_transfer.stores.response import Response as Response
-from tesferry_transfer.stores.response import connection_error
+from tesferry_transfer.stores.response import Response, connection_error
 
 Dial = Callable[[tuple[str, int], float], socket.socket]
 
@@ -118,6 +117,9 @@ class Connections:
             raise _unsendable() from None
         except (OSError, http.client.HTTPException) as error:
             raise connection_error(error, origin.authority) from None
+        if isinstance(connection, ssl.SSLSocket):
+            # A body without a length is whole only if TLS says that it has ended.
+            connection.suppress_ragged_eofs = False  # type: ignore[attr-defined]
         return connection
 
     def _opener(self, origin: Origin) -> http.client.HTTPConnection:
@@ -153,11 +155,11 @@ def _exchange(
     except OSError as error:
         # A server that refuses an upload may hang up on its body; its answer says why.
         if not isinstance(error, TimeoutError):
-            if (refusal := Response(connection, server)).status >= 300:
+            if (refusal := Response(connection, server, has_body=True)).status >= 300:
                 return refusal
             refusal.close()
         raise connection_error(error, server) from None
-    return Response(connection, server)
+    return Response(connection, server, has_body=not head.startswith(b"HEAD "))
 
 
 def _unsendable() -> StorageError:
@@ -177,7 +179,13 @@ def _proxy_for(origin: Origin) -> SplitResult | None:
     proxy = urllib.request.getproxies().get(origin.scheme)
     if not proxy or urllib.request.proxy_bypass(origin.authority):
         return None
-    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme != "http":
+        raise StorageError(
+            Reason.REASON_INVALID_CONFIG,
+            f"{origin.scheme.upper()}_PROXY must be an http:// URL. No other kind is supported.",
+        )
+    return parts
 
 
 def _proxy_login(proxy: SplitResult) -> dict[str, str]:

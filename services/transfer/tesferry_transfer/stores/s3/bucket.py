@@ -75,7 +75,7 @@ class Bucket:
             address.service,
         )
         del headers["host"]
-        if method != "GET":
+        if method in ("PUT", "POST"):
             headers["content-length"] = str(payload.size if payload else 0)
         target = f"{path}?{canonical}" if canonical else path
         with self._connections.request(
@@ -100,7 +100,7 @@ class Bucket:
         return _error(response, code)
 
 
-def document(response: Response) -> ElementTree.Element:
+def document(response: Response, kind: str) -> ElementTree.Element:
     """A response's XML. S3 can report a failure inside a response whose status is 200."""
     try:
         root = ElementTree.fromstring(response.body(_DOCUMENT_BYTES).lstrip())
@@ -108,7 +108,14 @@ def document(response: Response) -> ElementTree.Element:
         raise response.error(" with broken XML", Reason.REASON_UNAVAILABLE) from None
     if root.tag.rpartition("}")[2] == "Error":
         raise _error(response, root.findtext("{*}Code", ""))
+    if root.tag.rpartition("}")[2] != kind:
+        raise not_s3(response)
     return root
+
+
+def not_s3(response: Response) -> StorageError:
+    """A login page or a wrong ingress can answer 200 to anything, and store nothing."""
+    return response.error(", but not as an S3 server does", Reason.REASON_REJECTED)
 
 
 def _error(response: Response, code: str) -> StorageError:

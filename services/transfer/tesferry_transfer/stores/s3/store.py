@@ -17,7 +17,8 @@ from tesferry_transfer.call import Call
 from tesferry_transfer.retries import retry
 from tesferry_transfer.source import CHUNK, Source
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
-from tesferry_transfer.stores.s3.bucket import Bucket, Payload, document
+from tesferry_transfer.stores.response import Response
+from tesferry_transfer.stores.s3.bucket import Bucket, Payload, document, not_s3
 
 _MOST_PARTS = 10_000
 _COMPRESSED = {"gzip": "application/gzip", "bzip2": "application/x-bzip2", "xz": "application/x-xz"}
@@ -47,7 +48,7 @@ class S3Store(Store):
         if cursor:
             query["continuation-token"] = cursor
         with self._bucket.request("GET", "", query=query, call=self._call) as response:
-            page = document(response)
+            page = document(response, "ListBucketResult")
         keys = [item.text or "" for item in page.iterfind("{*}Contents/{*}Key")]
         if page.findtext("{*}EncodingType") == "url":
             keys = [unquote_plus(key) for key in keys]
@@ -71,13 +72,17 @@ class S3Store(Store):
             headers = {"range": f"bytes={span.start}-{span.end - 1}", "if-match": span.version}
         key = _file_key(url)
         with self._bucket.request("GET", key, headers=headers, call=self._call) as response:
-            version = response.header("ETag")
+            version = _etag(response)
             if span and (
                 version != span.version
                 or not response.header("Content-Range").startswith(f"bytes {span.start}-")
             ):
                 raise response.error(" with another version", Reason.REASON_SOURCE_CHANGED)
             yield Download(response.chunks(), response.length, version)
+
+    def size(self, url: str) -> int | None:
+        with self._bucket.request("HEAD", _file_key(url), call=self._call) as response:
+            return response.length
 
     def write(self, url: str, source: Source) -> None:
         key = _file_key(url)
@@ -97,14 +102,17 @@ class S3Store(Store):
             "PUT", key, payload=payload, call=self._call, **options
         ) as response:
             response.body(CHUNK)
-            return response.header("ETag")
+            return _etag(response)
 
     def _write_in_parts(self, key: str, source: Source, headers: dict[str, str], size: int) -> None:
         # Creating and aborting are not interruptible, or a cancelled call would leak the upload.
         with self._bucket.request(
             "POST", key, query={"uploads": ""}, headers=headers, call=None
         ) as response:
-            upload = {"uploadId": document(response).findtext("{*}UploadId", "")}
+            started = document(response, "InitiateMultipartUploadResult")
+            upload = {"uploadId": started.findtext("{*}UploadId", "")}
+            if not upload["uploadId"]:
+                raise not_s3(response)
         etags = dict.fromkeys(range(1, math.ceil(source.size / size) + 1), "")
 
         def send(number: int) -> None:
@@ -134,7 +142,7 @@ class S3Store(Store):
             with self._bucket.request(
                 "POST", key, query=upload, payload=payload, call=self._call
             ) as response:
-                document(response)
+                document(response, "CompleteMultipartUploadResult")
 
         try:
             retry(self._call, self.route, post)
@@ -153,6 +161,12 @@ class S3Store(Store):
         except StorageError as error:
             if error.reason != Reason.REASON_NOT_FOUND:
                 self._call.log.warning("multipart upload not aborted", key=key, cause=str(error))
+
+
+def _etag(response: Response) -> str:
+    if etag := response.header("ETag"):
+        return etag
+    raise not_s3(response)
 
 
 def _file_key(url: str) -> str:
