@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tesferry.config import with_keys
 from tesferry.v1.config_pb2 import GenericS3
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def session_for(entry: GenericS3) -> "Session":
     """A new session, which reads the environment and the AWS files afresh."""
     import boto3  # Slow to import, and a task without S3 never needs it.
 
+    entry = with_keys(entry)
     return boto3.Session(
         aws_access_key_id=entry.key or None,
         aws_secret_access_key=entry.secret or None,

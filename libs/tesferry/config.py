@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from itertools import product
+from copy import copy
 from pathlib import Path
 
 import structlog
@@ -12,7 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 from tesferry import limits, urls
 from tesferry.errors import InvalidError, failure, quoted
 from tesferry.schema import Reader, fold, suggest
-from tesferry.v1.config_pb2 import Config
+from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
@@ -25,6 +25,7 @@ FUNNEL_KEYS = {
         BoltDB Badger DynamoDB Elastic MongoDB Postgres Kafka PubSub Datastore
         HTCondor Slurm PBS GridEngine AWSBatch GCPBatch
         LocalStorage AmazonS3 GoogleStorage Swift HTTPStorage FTPStorage""".split(),
+    "GenericS3": ["AccountID"],
     "WorkerConfig": """PollingRate LogUpdateRate LogTailSize LeaveWorkDir MaxParallelTransfers
         ScratchPath Container DriverCommand""".split(),
     "KubernetesConfig": """Executor ConfigFile DisableJobCleanup DisableReconciler ReconcileRate
@@ -47,19 +48,23 @@ _RETIRED = {
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """The config in a YAML or JSON file, or the defaults, with the environment's settings.
+    """The config in a YAML or JSON file, or the defaults, with the environment's settings."""
+    return parse_config(b"") if path is None else _read(path)
+
+
+def with_keys(entry: GenericS3) -> GenericS3:
+    """The entry with the keys that are valid now, so that they can rotate under a service.
 
     If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without a
     `Key` takes `Key` and `Secret` from its entry for the same endpoint and bucket.
     """
-    config = parse_config(b"") if path is None else _read(path)
-    if os.path.exists(keys_file := os.environ.get(KEYS_FILE_VARIABLE, "")):
-        donors = _read(keys_file).generic_s3
-        for entry, donor in product(config.generic_s3, donors):
+    keyed = copy(entry)
+    if not entry.key and os.path.exists(keys_file := os.environ.get(KEYS_FILE_VARIABLE, "")):
+        for donor in _read(keys_file).generic_s3:
             is_same = (donor.endpoint, donor.bucket) == (entry.endpoint, entry.bucket)
-            if is_same and not (entry.key or donor.disabled):
-                entry.key, entry.secret = donor.key, donor.secret
-    return config
+            if is_same and not (keyed.key or donor.disabled):
+                keyed.key, keyed.secret = donor.key, donor.secret
+    return keyed
 
 
 def _read(path: str | os.PathLike[str]) -> Config:

@@ -32,3 +32,7 @@ BROKEN_TRIES = 20
 # Room for the longest URL, path and key together.
 RECEIPT_BYTES = 64 * 1024
 ALL_RECEIPTS_BYTES = FILES_PER_CALL * 1024
+
+# Kubernetes repeats each mount in the status and the managed fields, and all must fit 1 MiB.
+POD_MOUNTS = 1000
+POD_BYTES = 256 * 1024

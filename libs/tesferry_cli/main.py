@@ -12,7 +12,7 @@ COMMANDS = ("run", "plan", "stage", "publish", "serve", "status", "doctor", "pod
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [name for name in COMMANDS if name != "pod"]  # Only task Pods run that one.
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tesferry import ClusterError
-from tesferry.config import load_config
+from tesferry.config import load_config, with_keys
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import State
 from tesferry_planner.cluster import checks, pods
@@ -75,11 +75,11 @@ def test_keys_come_from_a_second_file_only_for_the_same_endpoint_and_bucket(monk
     ]
     (tmp_path / "config").write_text(json.dumps({"GenericS3": entries}))
     monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys"))
-    assert not any(entry.key for entry in load_config(tmp_path / "config").generic_s3)
+    loaded = load_config(tmp_path / "config").generic_s3
+    assert not any(with_keys(entry).key for entry in loaded)
     keys = {"GenericS3": [entries[0] | {"Key": "k", "Secret": "s"}]}
     (tmp_path / "keys").write_text(json.dumps(keys))
-    loaded = load_config(tmp_path / "config").generic_s3
-    assert [(entry.key, entry.secret) for entry in loaded] == [("k", "s"), ("", ""), ("", "")]
+    assert [with_keys(entry).secret for entry in loaded] == ["s", "", ""]
 
 
 @pytest.mark.parametrize(("minutes_ago", "is_overdue"), [(0, False), (11, True)])

@@ -180,3 +180,19 @@ def test_names_that_only_look_like_traversal_are_read(ferry, lab, mount, name):
     ferry.stage({"url": lab.url(f"ref/{name}"), "path": "/f"}).check()
 
     assert ferry.files() == {"f": b"1"}
+
+
+def test_check_size_reports_a_stale_view(start, bucket, mount):
+    write_tree(mount, {"fresh": b"12345678", "stale": b"12345678"})
+    config = mounted_config(bucket, read=mount) | {"Transfer": {"Attempts": 1}}
+    config["GenericS3"][0]["MountedRead"]["CheckSize"] = True
+    ferry = start(config)
+
+    staging = ferry.stage(
+        {"url": bucket.put("ref/fresh", b"abcdefgh"), "path": "/in/fresh"},
+        {"url": bucket.put("ref/stale", bytes(80)), "path": "/in/stale"},
+    )
+
+    assert ferry.files() == {"in/fresh": b"12345678"}
+    assert reasons(staging) == ["SOURCE_CHANGED"]
+    assert "the mount shows 8 bytes, and the bucket 80" in staging.failures[0].message

@@ -1,6 +1,7 @@
 """The S3 API path: listings, headers, encryption, addresses and credentials."""
 
 import itertools
+import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from tests.support.ferry import reasons
+from tests.support.ferry import mounted_config, reasons
 from tests.support.proxy import answer, edit, fault_proxy, reset, truncate
 from tests.support.s3 import KEY, SECRET
 
@@ -284,6 +285,34 @@ def test_credentials_that_rotate_during_a_call_are_picked_up(start, bucket, prox
     ferry.stage({"url": bucket.put("f", b"1"), "path": "/f"}).check()
 
     assert ferry.files() == {"f": b"1"}
+
+
+def test_the_keys_file_may_rotate_under_running_services(start, lab, mount, tmp_path, monkeypatch):
+    def rotate(key):
+        entry = lab.entry(Endpoint=proxy.endpoint, Key=key)
+        (tmp_path / "new").write_text(json.dumps({"GenericS3": [entry]}))
+        (tmp_path / "new").rename(tmp_path / "keys")
+
+    def refuse_old(request):
+        if request.method == "GET" or "old-key" not in request.headers["Authorization"]:
+            return None
+        rotate(KEY)
+        return error(403, "InvalidAccessKeyId")
+
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys"))
+    with fault_proxy(lab.server.endpoint, refuse_old) as proxy:
+        config = mounted_config(lab, write=mount, Timeout="60s")
+        config["GenericS3"][0] |= {"Endpoint": proxy.endpoint, "Key": None, "Secret": None}
+        rotate("old-key")
+        ferry = start(config)
+        ferry.stage({"url": lab.put("results/f", b"1"), "path": "/job/f"}).check()
+
+        outputs = ({"path": "/job/f", "url": lab.url(key)} for key in ("api", "results/f"))
+        proof = ferry.publish(*outputs).check().proof
+        rotate("old-key")
+
+        assert ferry.client.verify(proof).complete
+    assert lab.get("api") == b"1"
 
 
 def test_no_credentials_is_an_error_with_the_remedy(start, bucket, aws_files):

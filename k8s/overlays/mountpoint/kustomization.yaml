@@ -11,11 +11,19 @@ configMapGenerator:
     files:
       - config.yaml
 patches:
-  - target: {kind: ServiceAccount, name: worker|verifier}
+  - target: {kind: ServiceAccount, name: worker}
     patch: |
       apiVersion: v1
       kind: ServiceAccount
       metadata:
         name: any
         annotations:
-          eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/tesferry
+          eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/tesferry-worker
+  - target: {kind: ServiceAccount, name: verifier}
+    patch: |
+      apiVersion: v1
+      kind: ServiceAccount
+      metadata:
+        name: any
+        annotations:
+          eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/tesferry-verifier

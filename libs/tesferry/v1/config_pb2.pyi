@@ -255,6 +255,7 @@ class MountedRead(_message.Message):
     SUB_PATH_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    CHECK_SIZE_FIELD_NUMBER: _builtins.int
     volume: _builtins.str
     """A volume or claim template of `Kubernetes.Storage`."""
     sub_path: _builtins.str
@@ -265,6 +266,10 @@ class MountedRead(_message.Message):
     """The part of the bucket that the mount's root shows. Empty is all of it."""
     stage: Global___StageMode.ValueType
     """How an input reaches the executor. Default `copy`."""
+    check_size: _builtins.bool
+    """Ask HeadObject for each file's size, and fail an input whose mount shows
+    another. It costs one request a file, and needs `s3:GetObject`.
+    """
     def __init__(
         self,
         *,
@@ -272,10 +277,11 @@ class MountedRead(_message.Message):
         sub_path: _builtins.str | None = ...,
         prefix: _builtins.str = ...,
         stage: Global___StageMode.ValueType = ...,
+        check_size: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sub_path", b"_sub_path", "sub_path", b"sub_path"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sub_path", b"_sub_path", "prefix", b"prefix", "stage", b"stage", "sub_path", b"sub_path", "volume", b"volume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sub_path", b"_sub_path", "check_size", b"check_size", "prefix", b"prefix", "stage", b"stage", "sub_path", b"sub_path", "volume", b"volume"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sub_path: _TypeAlias = _typing.Literal["sub_path"]  # noqa: Y015
     _WhichOneofArgType__sub_path: _TypeAlias = _typing.Literal["_sub_path", b"_sub_path"]  # noqa: Y015

@@ -130,6 +130,7 @@ class S3ReadMount(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     ROOT_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    CHECK_SIZE_FIELD_NUMBER: _builtins.int
     endpoint: _builtins.str
     """As `GenericS3.Endpoint` spells it."""
     bucket: _builtins.str
@@ -142,6 +143,8 @@ class S3ReadMount(_message.Message):
     """How a matching input reaches the executor. `StoragePlan.binds` lists the
     inputs that really are bound.
     """
+    check_size: _builtins.bool
+    """Whether each file's size is compared with what HeadObject gives."""
     def __init__(
         self,
         *,
@@ -150,10 +153,11 @@ class S3ReadMount(_message.Message):
         prefix: _builtins.str = ...,
         root: _builtins.str = ...,
         stage: _config_pb2.StageMode.ValueType = ...,
+        check_size: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "endpoint", b"endpoint", "prefix", b"prefix", "root", b"root", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "check_size", b"check_size", "endpoint", b"endpoint", "prefix", b"prefix", "root", b"root", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

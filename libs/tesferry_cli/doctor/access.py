@@ -2,6 +2,7 @@
 
 import secrets
 
+from tesferry.config import with_keys
 from tesferry.errors import quoted
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry_cli.doctor.report import Section
@@ -22,7 +23,9 @@ def check_credentials(section: Section, entry: GenericS3) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
     with section.checking("credentials"):
         Settings(entry, Clients()).keys()
-        section.ok("credentials", "found in the config." if entry.key else "found by boto3.")
+        section.ok(
+            "credentials", "found in the config." if with_keys(entry).key else "found by boto3."
+        )
         return True
     return False
 

@@ -24,7 +24,7 @@ def prepare(step: Step, workspace: Root) -> None:
     variables = {**executor.env, "TES_WORK_DIR": "/"}
     strings = [
         paths.normalise(executor.stdin or "/dev/null"),
-        *_sinks(step),
+        *step.sinks,
         *(f"{name}={value}" for name, value in variables.items()),
         "",
         *executor.command,
@@ -44,7 +44,7 @@ def prepare(step: Step, workspace: Root) -> None:
 
 def tails(step: Step, workspace: Root) -> list[str]:
     """The end of stdout and of stderr, so far."""
-    sinks = _sinks(step)
+    sinks = step.sinks
     return [
         "" if sink == "/dev/null" else _tail(step, workspace, _STREAMS[sinks.index(sink)])
         for sink in sinks
@@ -55,15 +55,6 @@ def complaint(ended: Object) -> str:
     """From a container's final state: why the launcher itself failed, or "" if it did not."""
     message: str = ended.get("message", "") if ended["exitCode"] == _LAUNCHER_FAILED else ""
     return message.removeprefix("launcher: ") if message.startswith("launcher: ") else ""
-
-
-def _sinks(step: Step) -> list[str]:
-    """Where stdout and stderr go. Either may name the other."""
-    named = {
-        f"/dev/{stream}": paths.normalise(getattr(step.executor, stream) or f"/dev/{stream}")
-        for stream in _STREAMS
-    }
-    return [named.get(path, path) for path in named.values()]
 
 
 def _tail(step: Step, workspace: Root, stream: str) -> str:

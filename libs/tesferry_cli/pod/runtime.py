@@ -51,8 +51,10 @@ class PodRuntime:
     def clear(self) -> None:
         """Delete the task's executor Pods, and wait until none can write to the workspace."""
         executors = self._record.owned | {names.ROLE: "executor"}
-        self._api.delete_all("Pod", executors)
-        while not all(map(pods.is_abandoned, self._api.all("Pod", executors))):
+        while True:  # A Pod whose creation was in flight can appear after a deletion.
+            self._api.delete_all("Pod", executors)
+            if all(map(pods.is_abandoned, self._api.all("Pod", executors))):
+                return
             time.sleep(0.5)
 
     def _ended(self, step: Step, workspace: Root) -> Object:

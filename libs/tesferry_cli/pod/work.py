@@ -35,6 +35,9 @@ def work(namespace: str, task_id: str, pod_name: str) -> None:
     # Kubernetes is taking this Pod away, which is no cancel: the record must stay as it is.
     signal.signal(signal.SIGTERM, _leave)
     record = Record.require(Api(namespace, patience=_API_PATIENCE_SECONDS), task_id)
+    if not record.owns(record.api.get("Pod", pod_name) or {"metadata": {}}):
+        log.warning("leaving a later task of the same id alone")
+        return
     submission = record.submission()
     workspace = f"{submission.config.worker.work_dir}/{task_id}"
     task = records.new_record(submission.task)

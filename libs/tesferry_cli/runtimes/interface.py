@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from tesferry import TesferryError
+from tesferry import TesferryError, paths
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import Executor, ExecutorLog
@@ -25,6 +25,15 @@ class Step:
     @property
     def field(self) -> str:
         return f"executors[{self.index}]"
+
+    @property
+    def sinks(self) -> list[str]:
+        """Where stdout and stderr go. Either may name the other."""
+        named = {
+            f"/dev/{stream}": paths.normalise(getattr(self.executor, stream) or f"/dev/{stream}")
+            for stream in ("stdout", "stderr")
+        }
+        return [named.get(path, path) for path in named.values()]
 
     def refusal(self, message: str, key: str = "") -> TesferryError:
         """The error for an executor that the runtime could not start, through no exit code."""

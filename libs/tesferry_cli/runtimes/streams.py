@@ -93,9 +93,7 @@ class Streams:
         self._step = step
         self._workspace = workspace
         executor = step.executor
-        out = paths.normalise(executor.stdout or "/dev/stdout")
-        err = paths.normalise(executor.stderr or "/dev/stderr")
-        self._targets = (err if out == "/dev/stderr" else out, out if err == "/dev/stdout" else err)
+        self._targets = step.sinks
         with ExitStack() as self._opened:
             with blaming(step, "stdin"):
                 self.stdin = self._open_source(paths.normalise(executor.stdin or _NULL))

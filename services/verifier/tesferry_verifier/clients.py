@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import structlog
 
 from tesferry import aws
+from tesferry.config import KEYS_FILE_VARIABLE
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry_verifier.pool import Pool
 
@@ -20,7 +21,7 @@ SILENCE_SECONDS = 10
 
 
 class SharedClient:
-    """Made on first use, and again when the AWS files change, since boto3 reads them only once."""
+    """Made on first use, and again when a file of keys changes, which boto3 reads only once."""
 
     def __init__(self, entry: GenericS3, recheck_seconds: float) -> None:
         self._entry = entry
@@ -58,7 +59,8 @@ class SharedClient:
         core = session._session  # boto3 has no public way to its botocore session.
         # No time from S3 is ever evidence, and parsing them is most of a listing's cost.
         core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        paths = map(core.get_config_variable, ("credentials_file", "config_file"))
+        paths = [core.get_config_variable(name) for name in ("credentials_file", "config_file")]
+        paths.append(os.environ.get(KEYS_FILE_VARIABLE, ""))
         self._files = {path: _stamp(path) for path in map(os.path.expanduser, paths)}
         self._has_credentials = session.get_credentials() is not None
         self._checked_at = time.monotonic()

@@ -123,6 +123,7 @@ class Manifests:
         metadata = names.metadata("executor", task.id, self._section.jobs_namespace, index)
         pod = merged(
             _POD_DEFAULTS,
+            _without_role(self.executor_container),
             self._executor_template,
             _POD_RULES,
             {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
@@ -176,11 +177,10 @@ class Manifests:
             transfer["securityContext"] = {"capabilities": {"add": ["DAC_OVERRIDE", "FOWNER"]}}
 
         metadata = names.metadata(role, self._task_id, self._section.jobs_namespace)
-        # On EKS, the service account's IAM role would otherwise reach every container.
-        without_role = {"eks.amazonaws.com/skip-containers": self.worker_container}
         pod = merged(
             _POD_DEFAULTS,
-            {"metadata": {"annotations": without_role}, "spec": {"serviceAccountName": "worker"}},
+            _without_role(self.worker_container),
+            {"spec": {"serviceAccountName": "worker"}},
             self._worker_template,
             _POD_RULES,
             {"metadata": {"labels": metadata["labels"]}, "spec": {"volumes": volumes}},
@@ -239,6 +239,11 @@ class Manifests:
 def launch_directory(index: int) -> str:
     """The place in the workspace that one executor sees as LAUNCH_DIRECTORY."""
     return f"{LAUNCH_DIRECTORY}/{index}"
+
+
+def _without_role(container: str) -> Object:
+    """On EKS, the service account's IAM role would otherwise reach every container."""
+    return {"metadata": {"annotations": {"eks.amazonaws.com/skip-containers": container}}}
 
 
 def _place(pod: Object, key: str, name: str, defaults: Object, required: Object) -> Object:

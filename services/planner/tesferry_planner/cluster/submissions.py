@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from tesferry import task_document
+from tesferry import limits, task_document
 from tesferry.errors import InvalidError
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
@@ -16,11 +16,8 @@ from tesferry_planner.cluster.checks import checked_modes
 from tesferry_planner.cluster.manifests import Manifests
 from tesferry_planner.cluster.settings import require, with_defaults
 from tesferry_planner.cluster.volumes import needs_one_node
+from tesferry_planner.findings import Findings
 from tesferry_planner.planning import plan_task
-
-# Kubernetes repeats each mount in the status and the managed fields, and all must fit 1 MiB.
-POD_MOUNTS = 1000
-POD_BYTES = 256 * 1024
 
 
 def prepare(task: Task, config: Config, api: Api | None = None) -> Submission:
@@ -34,6 +31,7 @@ def prepare(task: Task, config: Config, api: Api | None = None) -> Submission:
         JobsNamespace=section.jobs_namespace,
         **{"Storage.WorkspaceVolume": section.storage.workspace_volume},
     )
+    _check_executors(task)
     manifests = Manifests(submission)
     bound = {bind.volume for bind in submission.plan.binds}
     modes = checked_modes(api, manifests.volumes, config, bound)
@@ -91,14 +89,25 @@ def _as_submitted(task: Task) -> Task:
     return submitted
 
 
+def _check_executors(task: Task) -> None:
+    """A task without these can be planned and staged, but not run on a cluster."""
+    findings = Findings(Reason.REASON_INVALID_TASK)
+    if not task.executors:
+        findings.refuse("executors", "is missing or empty. Give at least one.")
+    for index, executor in enumerate(task.executors):
+        if not executor.image:
+            findings.refuse(f"executors[{index}].image", "is missing. Name a container image.")
+    findings.check()
+
+
 def _check_pod_size(submission: Submission, manifests: Manifests) -> None:
     count = len(submission.plan.mounts) + len(submission.plan.binds)
     pods = map(manifests.executor_pod, range(len(submission.task.executors)))
-    if count > POD_MOUNTS or any(len(json.dumps(pod)) > POD_BYTES for pod in pods):
+    if count > limits.POD_MOUNTS or any(len(json.dumps(pod)) > limits.POD_BYTES for pod in pods):
         raise InvalidError(
             Reason.REASON_LIMIT_EXCEEDED,
-            f"an executor would need {count} mounts, and its Pod may have {POD_MOUNTS} in "
-            f"{POD_BYTES // 1024} KiB. List the inputs' directories in `volumes`, which "
-            "gives one mount for each.",
+            f"an executor would need {count} mounts, and its Pod may have "
+            f"{limits.POD_MOUNTS} in {limits.POD_BYTES // 1024} KiB. List the inputs' "
+            "directories in `volumes`, which gives one mount for each.",
             field="inputs",
         )

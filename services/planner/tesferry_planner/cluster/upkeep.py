@@ -39,9 +39,10 @@ def sweep(api: Api, *, with_volumes: bool, is_stopping: Callable[[], bool]) -> N
             with structlog.contextvars.bound_contextvars(task_id=record.task_id):
                 try:
                     advance(record)
-                except TesferryError as error:
+                except Exception as error:  # One damaged task must not stop the sweep of the rest.
                     metrics.SWEEP_FAILURES.inc()
-                    log.warning("a task was not swept", cause=str(error))
+                    cause = str(error) if isinstance(error, TesferryError) else type(error).__name__
+                    log.warning("a task was not swept", cause=cause)
     if with_volumes:
         _delete_orphaned_volumes(api)
 
@@ -170,9 +171,14 @@ def _is_cleaning(record: Record) -> bool:
         for role in writers:
             api.delete_all("Pod", record.owned | {names.ROLE: role})
         return True
-    if job := record.get_owned("Job", "cleaner"):
-        if cause := _failure(record, job, found):
-            _start_again(record, cause)
+    return _keep_cleaner(record, found)
+
+
+def _keep_cleaner(record: Record, its_pods: list[Object]) -> bool:
+    """Start or restart the cleaner Job. Returns False if no cleaner is needed."""
+    api, job = record.api, record.get_owned("Job", "cleaner")
+    cause = _failure(record, job, its_pods) if job else ""
+    if job and not cause:
         return True
     try:
         manifests = Manifests(record.submission())
@@ -185,7 +191,13 @@ def _is_cleaning(record: Record) -> bool:
     workspace = api.get("PersistentVolumeClaim", claim.name)
     if not workspace or "deletionTimestamp" in workspace["metadata"]:
         return False
-    record.own(manifests.cleaner_job())
+    if not cause:
+        record.own(manifests.cleaner_job())
+    elif claim.manifest:
+        log.warning("deleting a task's own claim with its workspace in it", cause=cause)
+        return False
+    else:
+        _start_again(record, cause)
     return True
 
 

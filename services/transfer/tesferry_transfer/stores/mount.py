@@ -1,6 +1,8 @@
 """Part of a bucket, seen through a mount."""
 
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from tesferry import routes, urls
 from tesferry.digests import Digester
@@ -13,19 +15,28 @@ from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.call import Call
 from tesferry_transfer.source import Source
-from tesferry_transfer.stores.base import Page
+from tesferry_transfer.stores.base import Page, Span
 from tesferry_transfer.stores.directory import DirectoryStore
 
 
 class MountStore(DirectoryStore):
+    """`size_in_bucket` is asked only about a read route with `check_size`."""
+
     route = Route.ROUTE_MOUNT
 
-    def __init__(self, mount: S3ReadMount | S3WriteMount, root: Root, call: Call) -> None:
+    def __init__(
+        self,
+        mount: S3ReadMount | S3WriteMount,
+        root: Root,
+        call: Call,
+        size_in_bucket: Callable[[str], int | None],
+    ) -> None:
         direct = (
             isinstance(mount, S3WriteMount) and mount.publish == PublishMode.PUBLISH_MODE_DIRECT
         )
         super().__init__(root, call, direct=direct)
         self._mount = mount
+        self._size_in_bucket = size_in_bucket
 
     def path_of(self, url: str) -> str:
         name = routes.name_on_mount(self._mount, urls.s3_object(url).key)
@@ -45,6 +56,20 @@ class MountStore(DirectoryStore):
                 "the mount is empty. Check that its driver is running, and shows this prefix.",
             )
         return page
+
+    def read(self, url: str, span: Span | None = None) -> Source:
+        source = super().read(url)
+        if isinstance(self._mount, S3ReadMount) and self._mount.check_size:
+            with ExitStack() as unchecked:
+                unchecked.enter_context(source)
+                if (size := self._size_in_bucket(url)) != source.size:
+                    raise StorageError(
+                        Reason.REASON_SOURCE_CHANGED,
+                        f"the mount shows {source.size} bytes, and the bucket {size}. The mount's "
+                        "view is stale; shorten its driver's caching.",
+                    )
+                unchecked.pop_all()
+        return source
 
     def write(self, url: str, source: Source) -> Export:
         mount = self._mount

@@ -34,7 +34,7 @@ class Backends:
             capacity.idle_timeout, capacity.concurrency, self._guard.dial
         )
 
-    def s3(self, name: str, call: Call) -> Store:
+    def s3(self, name: str, call: Call) -> S3Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
         bucket = Bucket(name, Settings(entry, self._s3_clients), self._s3_connections)
         return S3Store(bucket, entry.kms_key_id, call)
@@ -91,6 +91,12 @@ class Stores:
         if mount := routes.find_route(mounts, endpoint, target):
             return call.open_once(
                 (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),
-                lambda: MountStore(mount, self._open_mount(mount.root), call),
+                lambda: MountStore(mount, self._open_mount(mount.root), call, self._size_in_bucket),
             )
-        return call.open_once(("s3", target.bucket), lambda: self._backends.s3(target.bucket, call))
+        return self._s3(target.bucket)
+
+    def _s3(self, bucket: str) -> S3Store:
+        return self._call.open_once(("s3", bucket), lambda: self._backends.s3(bucket, self._call))
+
+    def _size_in_bucket(self, url: str) -> int | None:
+        return self._s3(urls.s3_object(url).bucket).size(url)

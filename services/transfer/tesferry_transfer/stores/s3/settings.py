@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from tesferry import aws
+from tesferry.config import with_keys
 from tesferry.errors import StorageError
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry.v1.failure_pb2 import Reason
@@ -20,6 +21,7 @@ from tesferry_transfer.stores.s3.signature import Keys
 from tesferry_transfer.stores.web import Origin
 
 if TYPE_CHECKING:
+    from botocore.credentials import Credentials
     from botocore.session import Session
     from mypy_boto3_s3 import S3Client
 
@@ -40,8 +42,7 @@ class Settings:
         self._entry = entry
         self._clients = clients
         self._lock = threading.Lock()
-        self._fixed_keys = Keys(entry.key, entry.secret, None) if entry.key else None
-        self._chain = None if self._fixed_keys else self._find_credentials()
+        self._keys = self._find_keys()
 
     def address(self, bucket: str, region: str = "") -> Address:
         with _translated():
@@ -59,18 +60,18 @@ class Settings:
 
     def keys(self) -> Keys:
         """Temporary credentials are refreshed by botocore before they expire."""
-        if self._fixed_keys:
-            return self._fixed_keys
+        if isinstance(source := self._keys, Keys):
+            return source
         with _translated():
-            frozen = self._chain.get_frozen_credentials()  # type: ignore[union-attr]
-        return Keys(frozen.access_key, frozen.secret_key, frozen.token)
+            frozen = source.get_frozen_credentials()
+        return Keys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
 
     def replace_keys(self, refused: Keys) -> bool:
-        """Read the credential chain again, and say whether it now gives other keys."""
+        """Look for keys again, and say whether there are others now."""
         with self._lock:
-            if self._chain and self.keys() == refused:
-                del self._session
-                self._chain = self._find_credentials()
+            if self.keys() == refused:
+                vars(self).pop("_session", None)
+                self._keys = self._find_keys()
             return self.keys() != refused
 
     @cached_property
@@ -98,7 +99,9 @@ class Settings:
         provider = ConfiguredEndpointProvider(self._session.full_config, self._profile, "s3")
         return provider.provide() or ""
 
-    def _find_credentials(self) -> Any:
+    def _find_keys(self) -> "Keys | Credentials":
+        if (entry := with_keys(self._entry)).key:
+            return Keys(entry.key, entry.secret, None)
         with _translated():
             chain = self._session.get_credentials()
         if chain is None:
