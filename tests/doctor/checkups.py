@@ -7,6 +7,8 @@ from tesferry_cli.doctor.checkup import Checkup
 from tesferry_cli.doctor.report import Report
 from tests.support.services import config_of
 
+PROBE_BYTES = 1 << 20
+
 
 def examine(config, *, patience=60, **options):
     """The findings by check, the last of each. Every one that is not `ok` must have a remedy."""
@@ -22,12 +24,14 @@ def failed(findings):
 
 @contextmanager
 def exporting(directory, bucket, prefix, *, delay, deletes=False):
-    """Export each visible file once, `delay` after it appears. With `deletes`, its removal too."""
+    """Export each whole probe once, `delay` after it appears. With `deletes`, its removal too."""
     stop, exported = threading.Event(), []
 
     def export():
         while not stop.wait(0.02):
             for file in set(directory.glob("[!.]*")) - set(exported):
+                if file.stat().st_size < PROBE_BYTES:  # A direct write is still going on.
+                    continue
                 stop.wait(delay)
                 exported.append(file)
                 bucket.put(prefix + file.name, file.read_bytes())
