@@ -49,6 +49,7 @@ _RETIRED = {
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     """The config in a YAML or JSON file, or the defaults, with the environment's settings."""
+    with_keys(GenericS3())  # A faulty keys file should stop start-up, and not the first transfer.
     return parse_config(b"") if path is None else _read(path)
 
 
