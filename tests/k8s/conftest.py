@@ -1,10 +1,11 @@
 """One cluster for all tests. A task mostly waits, so the tests that take `lab` run side by side."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tests.k8s.harness import HERE, manifest, running_cluster
+from tesferry_planner.cluster.api import Api
+from tests.k8s.harness import HERE, TASKS, manifest, running_cluster
 from tests.k8s.lab import open_lab
 
 _AT_ONCE = 9
@@ -23,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """The first such test starts them all, and each then reports its own outcome."""
+    """The first such test runs them all, and each then reports its own outcome."""
     if not _overlaps(pyfuncitem):
         return None
     if not _started:
@@ -31,6 +32,8 @@ def pytest_pyfunc_call(pyfuncitem):
         for item in filter(_overlaps, pyfuncitem.session.items):
             parameters = item.callspec.params if hasattr(item, "callspec") else {}
             _started[item] = pool.submit(item.obj, lab=shared, **parameters)
+        # Between tests pytest changes os.environ, which breaks a thread that is reading it.
+        wait(_started.values())
     _started[pyfuncitem].result()
     return True
 
@@ -59,4 +62,5 @@ def pool(cluster):
 @pytest.fixture(scope="session")
 def lab(cluster, pool):
     with open_lab(cluster) as lab:
+        Api(TASKS).close()  # The client writes its CA file on first use, and without a lock.
         yield lab
