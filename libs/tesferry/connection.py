@@ -142,7 +142,8 @@ class Connection:
 
 
 def _log_repeat(state: tenacity.RetryCallState) -> None:
-    log.info("repeating a call", cause=str(state.outcome and state.outcome.exception()))
+    if structlog.is_configured():  # Its default is stdout, which belongs to the caller's program.
+        log.info("repeating a call", cause=str(state.outcome and state.outcome.exception()))
 
 
 def _is_outage(error: BaseException) -> bool:

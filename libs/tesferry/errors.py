@@ -8,6 +8,7 @@ TesferryError
 └── IncompleteError   a call ran to its end, and some files failed
 """
 
+import errno
 import json
 from collections.abc import Iterable
 from typing import Self
@@ -16,6 +17,21 @@ from tesferry.v1.failure_pb2 import Failure, Reason
 
 PASSING_REASONS = {Reason.REASON_UNAVAILABLE, Reason.REASON_SOURCE_CHANGED}
 _LONGEST_QUOTE = 300
+_OS_REMEDIES = {
+    errno.ENOENT: (Reason.REASON_NOT_FOUND, "Check the name."),
+    errno.ENOTDIR: (Reason.REASON_WRONG_KIND, "Part of the path is a file; use another path."),
+    errno.EISDIR: (Reason.REASON_WRONG_KIND, "Use another path, or remove the directory."),
+    errno.EACCES: (Reason.REASON_ACCESS_DENIED, "Give the transfer service's user access."),
+    errno.EPERM: (Reason.REASON_ACCESS_DENIED, "Give the transfer service's user access."),
+    errno.EROFS: (Reason.REASON_ACCESS_DENIED, "Mount the volume read-write."),
+    errno.ENOSPC: (Reason.REASON_NO_SPACE, "Free some space, or ask for a larger disk."),
+    errno.EDQUOT: (Reason.REASON_NO_SPACE, "Free some space, or raise the quota."),
+    errno.ELOOP: (Reason.REASON_UNSAFE_PATH, "It became a link while it was being opened."),
+    errno.ENAMETOOLONG: (Reason.REASON_LIMIT_EXCEEDED, "Use a shorter name."),
+    errno.ESTALE: (Reason.REASON_UNAVAILABLE, "The mount is stale; remount it."),
+    errno.ENOTCONN: (Reason.REASON_UNAVAILABLE, "The mount's driver is gone; remount it."),
+    errno.EMFILE: (Reason.REASON_UNAVAILABLE, "Lower Transfer.Concurrency or raise ulimit -n."),
+}
 
 
 class TesferryError(Exception):
@@ -75,6 +91,15 @@ def failure(
         field=field,
         retryable=retryable or reason in PASSING_REASONS,
     )
+
+
+def from_os_error(error: OSError, subject: str = "") -> StorageError:
+    """The one translation of filesystem errors."""
+    reason, remedy = _OS_REMEDIES.get(
+        error.errno or 0, (Reason.REASON_FILESYSTEM, "Check the volume and its driver.")
+    )
+    cause = (error.strerror or type(error).__name__).lower()
+    return StorageError(reason, f"{quoted(subject) + ': ' if subject else ''}{cause}. {remedy}")
 
 
 def describe(problem: Failure) -> str:

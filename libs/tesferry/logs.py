@@ -30,6 +30,11 @@ def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
     )
 
 
+def label(enum_name: str) -> str:
+    """An API enum's value as logs and metrics spell it: REASON_NO_SPACE is `no_space`."""
+    return enum_name.partition("_")[2].lower()
+
+
 def _tame_task_id(
     logger: object, level: str, line: structlog.typing.EventDict
 ) -> structlog.typing.EventDict:

@@ -15,37 +15,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from tesferry import limits, paths
-from tesferry.errors import StorageError, quoted
+from tesferry.errors import StorageError, from_os_error, quoted
 from tesferry.v1.failure_pb2 import Reason
 
 OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRAVERSE = OPEN_DIRECTORY | getattr(os, "O_PATH", 0)
 _RECENT_DIRECTORIES = 4
 _BEYOND_REACH = "leads outside the files that the task was given"
-_REMEDIES = {
-    errno.ENOENT: (Reason.REASON_NOT_FOUND, "Check the name."),
-    errno.ENOTDIR: (Reason.REASON_WRONG_KIND, "Part of the path is a file; use another path."),
-    errno.EISDIR: (Reason.REASON_WRONG_KIND, "Use another path, or remove the directory."),
-    errno.EACCES: (Reason.REASON_ACCESS_DENIED, "Give the transfer service's user access."),
-    errno.EPERM: (Reason.REASON_ACCESS_DENIED, "Give the transfer service's user access."),
-    errno.EROFS: (Reason.REASON_ACCESS_DENIED, "Mount the volume read-write."),
-    errno.ENOSPC: (Reason.REASON_NO_SPACE, "Free some space, or ask for a larger disk."),
-    errno.EDQUOT: (Reason.REASON_NO_SPACE, "Free some space, or raise the quota."),
-    errno.ELOOP: (Reason.REASON_UNSAFE_PATH, "It became a link while it was being opened."),
-    errno.ENAMETOOLONG: (Reason.REASON_LIMIT_EXCEEDED, "Use a shorter name."),
-    errno.ESTALE: (Reason.REASON_UNAVAILABLE, "The mount is stale; remount it."),
-    errno.ENOTCONN: (Reason.REASON_UNAVAILABLE, "The mount's driver is gone; remount it."),
-    errno.EMFILE: (Reason.REASON_UNAVAILABLE, "Lower Transfer.Concurrency or raise ulimit -n."),
-}
-
-
-def from_os_error(error: OSError, subject: str = "") -> StorageError:
-    """The one translation of filesystem errors."""
-    reason, remedy = _REMEDIES.get(
-        error.errno or 0, (Reason.REASON_FILESYSTEM, "Check the volume and its driver.")
-    )
-    cause = (error.strerror or type(error).__name__).lower()
-    return StorageError(reason, f"{quoted(subject) + ': ' if subject else ''}{cause}. {remedy}")
 
 
 @dataclass(frozen=True, slots=True)

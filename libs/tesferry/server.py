@@ -17,6 +17,7 @@ from prometheus_client import Counter
 
 from tesferry import limits, status, urls
 from tesferry.errors import InvalidError, ServiceError, TesferryError, quoted
+from tesferry.logs import label
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
@@ -187,7 +188,7 @@ class _Boundary(grpc.ServerInterceptor):
             yield
             outcome = "ok"
         except TesferryError as error:
-            outcome = Reason.Name(error.reason).removeprefix("REASON_").lower()
+            outcome = label(Reason.Name(error.reason))
             log.info("call refused", reason=outcome, cause=str(error)[:1000])
             status.abort(context, error)
         except grpc.RpcError:

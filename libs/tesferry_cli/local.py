@@ -15,8 +15,7 @@ from typing import NoReturn
 import structlog
 
 from tesferry import InvalidError, task_document
-from tesferry.errors import quoted
-from tesferry.rooted import from_os_error
+from tesferry.errors import from_os_error, quoted
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import State, Task

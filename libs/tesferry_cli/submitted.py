@@ -5,6 +5,7 @@ from typing import NoReturn
 import structlog
 
 from tesferry import Client, TesferryError
+from tesferry.logs import label
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.planner_pb2 import Phase, TaskStatus
 from tesferry.v1.task_pb2 import State, Task
@@ -41,7 +42,7 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
 
 
 def headline(status: TaskStatus) -> str:
-    phase = Phase.Name(status.phase).removeprefix("PHASE_").lower()
+    phase = label(Phase.Name(status.phase))
     return "  ".join(filter(None, (State.Name(status.state), phase, status.detail)))
 
 

@@ -10,7 +10,7 @@ from tesferry_planner.cluster.api import Api
 from tesferry_planner.cluster.settings import jobs_namespace
 
 
-@click.group(hidden=True)
+@click.group()
 def pod() -> None:
     """The programs of tesferry's own Jobs."""
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import islice
 
 from tesferry import paths
-from tesferry.errors import StorageError, quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import StorageError, from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry.routes import is_plain_key
 from tesferry_cli.doctor.report import Section
 from tesferry_verifier.buckets import Bucket, RequestError, Setback

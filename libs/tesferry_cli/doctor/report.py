@@ -10,8 +10,7 @@ from enum import StrEnum
 
 import click
 
-from tesferry.errors import TesferryError, describe
-from tesferry.rooted import from_os_error
+from tesferry.errors import TesferryError, describe, from_os_error
 from tesferry.v1.failure_pb2 import Failure
 
 _CHECK_WIDTH = 16

@@ -9,8 +9,8 @@ import secrets
 import stat
 from contextlib import ExitStack, suppress
 
-from tesferry.errors import quoted
-from tesferry.rooted import Place, Root, from_os_error
+from tesferry.errors import from_os_error, quoted
+from tesferry.rooted import Place, Root
 from tesferry_cli.doctor.report import Section, Status
 from tesferry_transfer.drafts import Drafts
 

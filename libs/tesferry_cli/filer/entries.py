@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from tesferry import paths, patterns
-from tesferry.errors import IncompleteError, InvalidError, TesferryError, quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import IncompleteError, InvalidError, TesferryError, from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry.v1.config_pb2 import Config, MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan

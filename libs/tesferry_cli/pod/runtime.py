@@ -4,8 +4,8 @@ import time
 from datetime import timedelta
 
 from tesferry import TesferryError
-from tesferry.errors import quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry.v1.stored_pb2 import Submission
 from tesferry.v1.task_pb2 import ExecutorLog, Task
 from tesferry_cli import records

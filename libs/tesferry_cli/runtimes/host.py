@@ -9,7 +9,8 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from tesferry import paths
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import from_os_error
+from tesferry.rooted import Root
 from tesferry.v1.task_pb2 import ExecutorLog
 from tesferry_cli import records, signals
 from tesferry_cli.runtimes.interface import Step, Stopped

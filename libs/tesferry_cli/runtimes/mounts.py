@@ -9,8 +9,8 @@ from functools import cache
 from typing import NamedTuple
 
 from tesferry import StorageError, paths
-from tesferry.errors import quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
 

@@ -11,8 +11,8 @@ from selectors import EVENT_READ, DefaultSelector
 from typing import Self
 
 from tesferry import StorageError, paths
-from tesferry.errors import quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry_cli.runtimes.interface import TAIL_BYTES, Step
 from tesferry_cli.runtimes.mounts import open_as_executor
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import grpc
 import structlog
 
-from tesferry import limits, parts
+from tesferry import parts
 from tesferry.errors import InvalidError
 from tesferry.v1 import planner_pb2_grpc
 from tesferry.v1.config_pb2 import Config
@@ -116,5 +116,5 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
 
 def _bound(task_id: str) -> str:
     """The id, which every later log line of this call carries."""
-    structlog.contextvars.bind_contextvars(task_id=task_id[: limits.TASK_ID_CHARS])
+    structlog.contextvars.bind_contextvars(task_id=task_id)
     return task_id

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from tesferry.errors import StorageError, TesferryError, quoted
-from tesferry.rooted import Place, from_os_error, list_directory
+from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
+from tesferry.rooted import Place, list_directory
 from tesferry.v1.failure_pb2 import Reason
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW

@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
+from tesferry.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 
@@ -11,16 +12,7 @@ BYTES = Counter("tesferry_transfer_bytes", "Bytes of the files moved.", ["store"
 RETRIES = Counter("tesferry_transfer_retries", "Requests made again.", ["store"])
 ERRORS = Counter("tesferry_transfer_errors", "Files that failed.", ["store", "reason"])
 
-
-def store_label(route: Route.ValueType) -> str:
-    return Route.Name(route).removeprefix("ROUTE_").lower()
-
-
-def reason_label(reason: Reason.ValueType) -> str:
-    return Reason.Name(reason).removeprefix("REASON_").lower()
-
-
 # A series that is born at 1 shows no increase, so those that alerts watch start at 0.
 for _route in Route.values():
     for _reason in (Reason.REASON_NO_SPACE, Reason.REASON_ACCESS_DENIED, Reason.REASON_FILESYSTEM):
-        ERRORS.labels(store_label(_route), reason_label(_reason))
+        ERRORS.labels(label(Route.Name(_route)), label(Reason.Name(_reason)))

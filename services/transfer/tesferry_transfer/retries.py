@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import tenacity
 
-from tesferry.errors import PASSING_REASONS, StorageError
-from tesferry.rooted import from_os_error
+from tesferry.errors import PASSING_REASONS, StorageError, from_os_error
+from tesferry.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer import metrics
@@ -57,7 +57,7 @@ def retry(
     def note(state: tenacity.RetryCallState) -> None:
         if not cleaning_up:
             call.check()
-        store = metrics.store_label(route)
+        store = label(Route.Name(route))
         metrics.RETRIES.labels(store).inc()
         call.log.info("trying again", store=store, cause=str(_error_of(state)))
 

@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from tesferry import limits, parts
-from tesferry.errors import InvalidError, TesferryError
-from tesferry.rooted import from_os_error
+from tesferry.errors import InvalidError, TesferryError, from_os_error
+from tesferry.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType
 from tesferry.v1.transfer_pb2 import FileResult, Progress, Route
@@ -149,13 +149,13 @@ class Schedule:
                 result.warning = f"{self._entries}[{result.index}]: {result.warning}"
         self.files += files.total()
         for route in files:
-            metrics.FILES.labels(metrics.store_label(route), self._entries).inc(files[route])
-            metrics.BYTES.labels(metrics.store_label(route), self._entries).inc(sizes[route])
+            store = label(Route.Name(route))
+            metrics.FILES.labels(store, self._entries).inc(files[route])
+            metrics.BYTES.labels(store, self._entries).inc(sizes[route])
 
     def _count_failure(self, result: FileResult) -> None:
         self.failures += 1
         result.failure.field = f"{self._entries}[{result.index}]"
-        store = metrics.store_label(result.route)
-        reason = metrics.reason_label(result.failure.reason)
-        metrics.ERRORS.labels(store, reason).inc()
+        reason = label(Reason.Name(result.failure.reason))
+        metrics.ERRORS.labels(label(Route.Name(result.route)), reason).inc()
         self._call.log.warning("file failed", reason=reason, cause=result.failure.message)

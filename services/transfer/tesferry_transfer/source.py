@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
-from tesferry.errors import StorageError
+from tesferry.errors import StorageError, from_os_error
 from tesferry.limits import MIB
-from tesferry.rooted import Root, from_os_error
+from tesferry.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from tesferry import urls
-from tesferry.errors import StorageError
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import StorageError, from_os_error
+from tesferry.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedInput, StoragePlan
 from tesferry.v1.task_pb2 import FileType

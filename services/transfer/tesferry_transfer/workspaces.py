@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 
 from tesferry import paths
-from tesferry.errors import InvalidError, quoted
-from tesferry.rooted import Root, from_os_error
+from tesferry.errors import InvalidError, from_os_error, quoted
+from tesferry.rooted import Root
 from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.removal import remove_tree

@@ -7,6 +7,7 @@ import structlog
 
 from tesferry import parts
 from tesferry.errors import failure, quoted
+from tesferry.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Receipt
 from tesferry.v1.verifier_pb2 import Evidence, FileVerdict, VerifyResponse, Waiting
@@ -38,7 +39,7 @@ class Report:
     def verify(self, receipt: Receipt, evidence: Evidence.ValueType) -> None:
         self.verified += 1
         self._add(receipt).evidence = evidence
-        metrics.VERDICTS.labels(_label(Evidence.Name(evidence)), "").inc()
+        metrics.VERDICTS.labels(label(Evidence.Name(evidence)), "").inc()
         if receipt.export.HasField("write_time"):
             written = receipt.export.write_time
             metrics.TIME_TO_VERIFY.observe(
@@ -54,7 +55,7 @@ class Report:
         self._add(receipt).failure.CopyFrom(
             failure(reason, message, field=field, retryable=retryable)
         )
-        metrics.VERDICTS.labels("", _label(Reason.Name(reason))).inc()
+        metrics.VERDICTS.labels("", label(Reason.Name(reason))).inc()
 
     def warn(self, bucket: str, setback: Setback, seen: str) -> None:
         """Only the first setback of its kind in a bucket is passed on."""
@@ -82,7 +83,3 @@ class Report:
         )
         self._verdicts.append(verdict)
         return verdict
-
-
-def _label(enum_name: str) -> str:
-    return enum_name.partition("_")[2].lower()

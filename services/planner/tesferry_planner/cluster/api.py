@@ -27,6 +27,10 @@ _REASONS: dict[int, Reason.ValueType] = {
     HTTPStatus.CONFLICT: Reason.REASON_CONFLICT,
     HTTPStatus.TOO_MANY_REQUESTS: Reason.REASON_UNAVAILABLE,
 }
+_REMEDIES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: ". Renew the kubeconfig's credentials, or the Pod's token.",
+    HTTPStatus.FORBIDDEN: ". Check the namespace's roles, quotas and Pod security level.",
+}
 
 
 class _Resource(NamedTuple):
@@ -195,7 +199,8 @@ class Api:
             else:
                 reason = Reason.REASON_UNAVAILABLE
             answer = error.summary() if error.body else error.reason
-            raise ClusterError(reason, f"Kubernetes refused a {kind}: {answer}") from None
+            remedy = _REMEDIES.get(error.status, "")
+            raise ClusterError(reason, f"Kubernetes refused a {kind}: {answer}{remedy}") from None
         except urllib3.exceptions.HTTPError as error:
             raise ClusterError(
                 Reason.REASON_UNAVAILABLE,

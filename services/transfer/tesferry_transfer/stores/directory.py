@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tesferry import paths
-from tesferry.errors import StorageError
-from tesferry.rooted import Place, Root, from_os_error, require_regular
+from tesferry.errors import StorageError, from_os_error
+from tesferry.rooted import Place, Root, require_regular
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.call import Call
 from tesferry_transfer.drafts import removed_on_failure
