@@ -55,3 +55,13 @@ def test_the_manual_shows_the_example_and_every_exception():
     assert shown.text in EXAMPLE.read_text()
     (tree,) = manual.blocks("text")
     assert all(name in tree.text for name in tesferry.__all__ if name.endswith("Error"))
+
+
+def test_the_client_prints_nothing_while_it_waits_for_a_service(tmp_path):
+    script = (
+        "import sys, tesferry; "
+        "tesferry.Client(transfer=sys.argv[1], patience=0.5).remove_workspace('t', '/w')"
+    )
+    command = [sys.executable, "-c", script, f"unix:{tmp_path}/absent"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.stdout, "ServiceError" in done.stderr) == ("", True)

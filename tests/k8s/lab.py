@@ -50,7 +50,7 @@ def assert_complete(ended):
 
 @contextmanager
 def web_server(answer):
-    """The address on the node of a server that gives `answer(headers)` for any GET."""
+    """The address on the node of a server that gives `answer(headers)` for any request."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -60,6 +60,10 @@ def web_server(answer):
                 self.send_header("Content-Length", str(len(body)))
                 self.end_headers()
                 self.wfile.write(body)
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
 
     with ThreadingHTTPServer((NODE, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -135,6 +135,25 @@ def test_a_worker_lost_as_its_executor_ends_is_replaced_and_publishes(lab):
     assert lab.bucket.get("handed-over") == b"ran\n"
 
 
+def test_a_worker_lost_while_publishing_is_replaced_and_no_executor_runs_twice(lab):
+    sizes, is_deleted = [], threading.Event()
+
+    def answer(headers):
+        sizes.append(headers["Content-Length"])
+        is_deleted.wait()
+        return b""
+
+    with web_server(answer) as host:
+        outputs = [{"path": "/out/runs", "url": f"http://{host}/runs"}]
+        lab.submit(task("republished", shell("echo ran >> /out/runs"), outputs=outputs))
+        eventually(lambda: sizes)
+        lab.lose_worker("republished")
+        is_deleted.set()
+        ended = lab.finish("republished")
+    assert_complete(ended)
+    assert (len(sizes) > 1, set(sizes), len(ended.logs[0].outputs)) == (True, {"4"}, 1)
+
+
 def test_a_worker_deleted_during_verification_is_replaced_and_the_task_completes(lab):
     lab.submit(publishing("replaced"))
     lab.reach_verification("replaced")

@@ -6,12 +6,14 @@ import random
 import string
 
 import pytest
+import yaml
 
 from tesferry import ClusterError, InvalidError, limits
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType, State
-from tests.k8s.harness import BARE, BUSYBOX, NON_ROOT
+from tests.k8s.harness import BARE, BUSYBOX, HERE, NON_ROOT
 from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task
+from tests.support.services import task_of
 
 GENOME = {"url": "s3://analysis-data/genomes/genome.fa", "path": "/inputs/genome.fa"}
 
@@ -28,7 +30,11 @@ def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab):
         "stdout": "/outputs/genome.fa",
     }
     outputs = [{"path": "/outputs/genome.fa", "url": url}]
-    lab.submit(task("example", cat, inputs=[GENOME], outputs=outputs))
+    document = yaml.safe_load((HERE.parent / "data/mounted-io.yaml").read_text())
+    document["GenericS3"][0] |= lab.bucket.entry()
+    for key in ("WorkerImage", "WorkerPodTemplate"):
+        document["Kubernetes"][key] = local_config()["Kubernetes"][key]
+    lab.submit(task("example", cat, inputs=[GENOME], outputs=outputs), document)
 
     status = lab.reach_verification("example")
     assert (status.state, [file.url for file in status.waiting.files]) == (State.RUNNING, [url])
@@ -234,6 +240,16 @@ def test_repeating_a_submit_runs_nothing_twice_and_a_different_task_is_refused(l
     for call in (lab.client.get, lab.client.status, lab.client.cancel):
         with pytest.raises(ClusterError, match="there is no task"):
             call("once")
+
+
+@pytest.mark.parametrize(
+    ("executors", "field"), [([], "executors"), ([{"command": ["true"]}], "executors[0].image")]
+)
+def test_a_task_that_no_pod_could_run_is_refused(lab, executors, field):
+    with pytest.raises(InvalidError) as refusal:
+        lab.submit(task_of(id="no-pod", executors=executors))
+    assert [each.field for each in refusal.value.failures] == [field]
+    assert lab.owned("no-pod") == []
 
 
 def test_a_missing_input_fails_the_task_before_any_executor(lab):

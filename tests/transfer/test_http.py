@@ -332,3 +332,24 @@ def test_an_endless_trailer_is_cut_off(start, server):
     (failure,) = fetch(ferry, f"{server.endpoint}/f").failures
 
     assert "headers are too large" in failure.message
+
+
+def test_a_tls_body_without_a_length_that_just_stops_is_not_whole(
+    ferry, store, tmp_path, monkeypatch
+):
+    with file_server(store, trusted_tls(tmp_path, monkeypatch)) as server:
+        # Python's server closes its socket without TLS's closing message.
+        server.rule = lambda _: lambda exchange: exchange.reply(200, {}, [b"the first half"])
+        staging = fetch(ferry, f"{server.endpoint}/f")
+
+    assert (reasons(staging), staged(ferry)) == (["UNAVAILABLE"], {})
+
+
+def test_a_proxy_that_is_not_http_is_refused_and_not_bypassed(ferry, server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.endpoint.replace("http:", "socks5:"))
+    monkeypatch.setenv("no_proxy", "")
+
+    (failure,) = fetch(ferry, f"{server.endpoint}/f").failures
+
+    assert "HTTP_PROXY must be an http:// URL" in failure.message
+    assert not server.requests
