@@ -99,12 +99,11 @@ class Client:
 
         def attempt() -> Staging:
             staging = Staging()
-            for response in transfer.stream(method, parts.split(request)):
+            responses = transfer.stream(method, parts.split(request))
+            for response in _whole("StageInputs", responses, lambda r: r.HasField("summary")):
                 watch(response)
                 staging.record(response.results, entry_paths)
-                if response.HasField("summary"):
-                    return staging
-            raise _cut_short("StageInputs")
+            return staging
 
         return transfer.repeat(attempt)
 
@@ -126,7 +125,8 @@ class Client:
 
         def attempt() -> Publication:
             publication = Publication()
-            for response in transfer.stream(method, parts.split(request)):
+            responses = transfer.stream(method, parts.split(request))
+            for response in _whole("PublishOutputs", responses, lambda r: r.HasField("summary")):
                 watch(response)
                 publication.record(response.results, entry_paths)
                 publication.proof.receipts.extend(
@@ -134,8 +134,7 @@ class Client:
                 )
                 if response.HasField("summary"):
                     publication.proof.summary.CopyFrom(response.summary)
-                    return publication
-            raise _cut_short("PublishOutputs")
+            return publication
 
         return transfer.repeat(attempt)
 
@@ -148,12 +147,11 @@ class Client:
 
         def attempt() -> Verification:
             verification = Verification()
-            for response in verifier.stream(method, parts.slices(proof)):
+            responses = verifier.stream(method, parts.slices(proof))
+            for response in _whole("Verify", responses, lambda r: r.HasField("task_verdict")):
                 watch(response)
                 verification.record(response)
-                if response.HasField("task_verdict"):
-                    return verification
-            raise _cut_short("Verify")
+            return verification
 
         return verifier.repeat(attempt)
 
@@ -194,11 +192,9 @@ class Client:
         planner, stub = self._planner()
 
         def attempt() -> None:
-            for response in planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id)):
+            responses = planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id))
+            for response in _whole("WatchTask", responses, lambda r: r.status.HasField("end_time")):
                 watch(response.status)
-                if response.status.HasField("end_time"):
-                    return
-            raise _cut_short("WatchTask")
 
         planner.repeat(attempt)
         return self.get(task_id)
@@ -232,5 +228,11 @@ class Client:
         return self._connections[service]
 
 
-def _cut_short(call: str) -> ServiceError:
-    return ServiceError(Reason.REASON_UNAVAILABLE, f"{call} ended before its last response.")
+def _whole(call: str, responses: Iterator[R], is_last: Callable[[R], bool]) -> Iterator[R]:
+    """Reads on past the last response, since a service counts a hang-up as a cancelled call."""
+    is_whole = False
+    for response in responses:
+        is_whole = is_last(response)
+        yield response
+    if not is_whole:
+        raise ServiceError(Reason.REASON_UNAVAILABLE, f"{call} ended before its last response.")

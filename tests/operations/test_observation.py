@@ -74,6 +74,8 @@ def test_metrics_count_what_happened_under_labels_that_no_task_chooses(fleet):
     assert verifier.metric("tesferry_verifier_time_to_verify_seconds_count") == 1
     assert verifier.metric("tesferry_verifier_verdicts_total", reason="not_verified") == 1
     assert verifier.metric("tesferry_verifier_pending_receipts") == 0
+    for service, calls in ((transfer, 4), (verifier, 2)):
+        assert service.metric("tesferry_calls_total", outcome="ok") == calls
     values = {value for sample in samples_of(fleet) for value in sample.labels.values()}
     assert [value for value in values if not re.fullmatch(r"\w*|[\d.]+|\+Inf", value)] == []
 
