@@ -22,6 +22,7 @@ from tesferry.v1.planner_pb2 import (
     SubmitTaskRequest,
     TaskStatus,
     WatchTaskRequest,
+    WatchTaskResponse,
 )
 from tesferry.v1.task_pb2 import Task
 from tesferry.v1.transfer_pb2 import (
@@ -99,8 +100,7 @@ class Client:
 
         def attempt() -> Staging:
             staging = Staging()
-            responses = transfer.stream(method, parts.split(request))
-            for response in _whole("StageInputs", responses, lambda r: r.HasField("summary")):
+            for response in transfer.stream(method, parts.split(request), _has_summary):
                 watch(response)
                 staging.record(response.results, entry_paths)
             return staging
@@ -125,8 +125,7 @@ class Client:
 
         def attempt() -> Publication:
             publication = Publication()
-            responses = transfer.stream(method, parts.split(request))
-            for response in _whole("PublishOutputs", responses, lambda r: r.HasField("summary")):
+            for response in transfer.stream(method, parts.split(request), _has_summary):
                 watch(response)
                 publication.record(response.results, entry_paths)
                 publication.proof.receipts.extend(
@@ -147,8 +146,7 @@ class Client:
 
         def attempt() -> Verification:
             verification = Verification()
-            responses = verifier.stream(method, parts.slices(proof))
-            for response in _whole("Verify", responses, lambda r: r.HasField("task_verdict")):
+            for response in verifier.stream(method, parts.slices(proof), _has_verdict):
                 watch(response)
                 verification.record(response)
             return verification
@@ -190,10 +188,10 @@ class Client:
     def wait(self, task_id: str, *, watch: Watcher[TaskStatus] = _unwatched) -> Task:
         """A submitted task with its final log, once it has ended."""
         planner, stub = self._planner()
+        request = WatchTaskRequest(task_id=task_id)
 
         def attempt() -> None:
-            responses = planner.stream(stub.WatchTask, WatchTaskRequest(task_id=task_id))
-            for response in _whole("WatchTask", responses, lambda r: r.status.HasField("end_time")):
+            for response in planner.stream(stub.WatchTask, request, _has_ended):
                 watch(response.status)
 
         planner.repeat(attempt)
@@ -228,11 +226,13 @@ class Client:
         return self._connections[service]
 
 
-def _whole(call: str, responses: Iterator[R], is_last: Callable[[R], bool]) -> Iterator[R]:
-    """Reads on past the last response, since a service counts a hang-up as a cancelled call."""
-    is_whole = False
-    for response in responses:
-        is_whole = is_last(response)
-        yield response
-    if not is_whole:
-        raise ServiceError(Reason.REASON_UNAVAILABLE, f"{call} ended before its last response.")
+def _has_summary(response: StageInputsResponse | PublishOutputsResponse) -> bool:
+    return response.HasField("summary")
+
+
+def _has_verdict(response: VerifyResponse) -> bool:
+    return response.HasField("task_verdict")
+
+
+def _has_ended(response: WatchTaskResponse) -> bool:
+    return response.status.HasField("end_time")

@@ -117,17 +117,28 @@ class Connection:
         with self._translated():
             return method(request, metadata=self._metadata)
 
-    def stream(self, method: Callable[..., Iterator[T]], request: object) -> Iterator[T]:
-        """The responses of a call, which is cancelled if the caller stops reading."""
+    def stream(
+        self,
+        method: Callable[..., Iterator[T]],
+        request: object,
+        is_last: Callable[[T], bool] | None = None,
+    ) -> Iterator[T]:
+        """The responses of a call. A caller that stops reading cancels it, even at the last one."""
+        is_whole = False
         with self._translated():
             call: Any = method(request, metadata=self._metadata)
             try:
                 for response in call:
                     if patience := _patience.get():
                         patience.hear()
+                    is_whole = not is_last or is_last(response)
                     yield response
             finally:
                 call.cancel()
+        if is_last and not is_whole:
+            raise ServiceError(
+                Reason.REASON_UNAVAILABLE, f"{self._address} ended a call before its last response."
+            )
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
