@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 PROTOS := $(sort $(wildcard protos/tesferry/v1/*.proto))
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos
+# An editable install has no bytecode, and gets none where PYTHONDONTWRITEBYTECODE is set.
+COMPILE := $(BIN)/python -m compileall -q libs services
 BUF ?= .tools/bin/buf
 BASELINE := protos/baseline.binpb
 GO_OUT ?= build/go
@@ -21,6 +23,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(COMPILE)
 	touch $@
 
 demo: $(INSTALLED)
@@ -40,7 +43,9 @@ soak: $(INSTALLED)
 
 bench: $(INSTALLED)
 	.ci/install-tools
-	$(BIN)/python -m bench
+	mkdir -p build
+	$(COMPILE)
+	$(BIN)/python -m bench --chart build/performance.svg
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -32,6 +32,7 @@ def _both_ways(lab, scratch, name, count, size):
             {
                 "tesferry": lambda: client.stage(plan, workspace).check(),
                 "cp -r": command("cp", "-r", read / "d", workspace),
+                "copytree": lambda: shutil.copytree(read / "d", workspace / "d"),
             },
             prepare=lambda: empty(workspace),
             check=lambda: expect(digests_on_disk(workspace / "d"), digests),
