@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tesferry.limits import MIB
 from tesferry.v1.config_pb2 import TransferConfig
+from tesferry_transfer.cores import Cores
 
 _SPARE_DESCRIPTORS = 48
 _DESCRIPTORS_PER_FILE = 5
@@ -27,6 +28,7 @@ class Capacity:
         self.idle_timeout = config.idle_timeout.ToTimedelta().total_seconds() or 60
         self.files = ThreadPoolExecutor(self.concurrency, "file")
         self.parts = ThreadPoolExecutor(max(1, self.concurrency // 2), "part")
+        self.cores = Cores()
         self._rate = config.bandwidth_mib * MIB
         self._paid_until = 0.0
         self._lock = threading.Lock()

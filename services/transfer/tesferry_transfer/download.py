@@ -76,6 +76,7 @@ class Downloader:
                 self.size, self.executable = opened.size, opened.executable
                 opened.copy_to(self._fd)
                 return
+            self._call.capacity.cores.spread_for(opened.size)
             self.size = opened.size or 0
             self._version = opened.version if opened.size else ""
             self._pieces = self._split(opened.size)

@@ -89,6 +89,7 @@ class Schedule:
                 self._turns += 1
 
     def _take_turn(self) -> None:
+        self._call.capacity.cores.gather()
         ends = time.monotonic() + _TURN_SECONDS
         steps: list[Step] = []
         try:

@@ -23,6 +23,7 @@ class Source:
         self._fd, self.status = root.open_with_status(path)
         self.size = self.status.st_size
         self.executable = bool(self.status.st_mode & 0o111)
+        call.capacity.cores.spread_for(self.size)
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,9 @@
 """Puts a plan's inputs in its workspace."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tesferry import urls
@@ -19,7 +20,7 @@ from tesferry_transfer.jobs import Claims, Job, Step, mismatch
 from tesferry_transfer.names import check_found_path
 from tesferry_transfer.retries import retry
 from tesferry_transfer.source import Source, write_at
-from tesferry_transfer.stores.base import Store
+from tesferry_transfer.stores.base import Entry, Store
 from tesferry_transfer.stores.selection import Stores
 
 # Executors run as any UID, so everything in a workspace is open to all. The workspace's own
@@ -29,6 +30,8 @@ DIRECTORY_MODE = EXECUTABLE_MODE = 0o777
 
 # A key that may not be listed or read can still exist as the other kind.
 _OTHER_KIND = (Reason.REASON_NOT_FOUND, Reason.REASON_WRONG_KIND, Reason.REASON_ACCESS_DENIED)
+# This many of a page's files are kept back, to move while the next page is being listed.
+_FILES_DURING_LISTING = 250
 
 
 class Stager:
@@ -116,22 +119,23 @@ class Stager:
             yield from self._make_directory(job)
             yield job.result(FileType.DIRECTORY)
         copy = partial(self._file, store)
-        for entry in page.entries:
-            path, url = f"{job.path.rstrip('/')}/{entry.name}", urls.child(job.url, entry.name)
-            child = Job(self._make_directory if entry.is_directory else copy, job.index, path, url)
-            child.route = job.route
-            try:
-                if entry.problem:
-                    raise entry.problem
-                check_found_path(path)
-            except StorageError as error:
-                yield child.failed(error)
-            else:
-                yield child
+        children = [self._child(job, entry, copy) for entry in page.entries]
+        yield from children[:-_FILES_DURING_LISTING]
         for following in page.cursors:
-            yield Job(
-                partial(self._directory, store, following), job.index, job.path, job.url, job.route
-            )
+            yield replace(job, work=partial(self._directory, store, following))
+        yield from children[-_FILES_DURING_LISTING:]
+
+    def _child(self, job: Job, entry: Entry, copy: Callable[[Job], Iterator[Step]]) -> Step:
+        path, url = f"{job.path.rstrip('/')}/{entry.name}", urls.child(job.url, entry.name)
+        work = self._make_directory if entry.is_directory else copy
+        child = Job(work, job.index, path, url, job.route)
+        try:
+            if entry.problem:
+                raise entry.problem
+            check_found_path(path)
+        except StorageError as error:
+            return child.failed(error)
+        return child
 
     def _make_directory(self, job: Job) -> tuple[()]:
         if job.route != Route.ROUTE_BIND:
