@@ -5,9 +5,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from tesferry.cores import Cores
 from tesferry.limits import MIB
 from tesferry.v1.config_pb2 import TransferConfig
-from tesferry_transfer.cores import Cores
 
 _SPARE_DESCRIPTORS = 48
 _DESCRIPTORS_PER_FILE = 5

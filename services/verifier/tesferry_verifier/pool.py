@@ -10,6 +10,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from tesferry.cores import Cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Inbox = SimpleQueue[Callable[[], None]]
@@ -36,8 +38,8 @@ class Pacer:
 class Crew:
     """Threads, started as they are needed, and divided evenly among the lanes that have work."""
 
-    def __init__(self, name: str, size: int) -> None:
-        self.executor = ThreadPoolExecutor(size, name)
+    def __init__(self, name: str, size: int, on_start: Callable[[], None] | None = None) -> None:
+        self.executor = ThreadPoolExecutor(size, name, on_start)
         self.busy_lanes: set[object] = set()
         self._size = size
 
@@ -55,7 +57,7 @@ class Pool:
     SIZE = _LOOKERS + _READERS
 
     def __init__(self) -> None:
-        self.lookers = Crew("look", self._LOOKERS)
+        self.lookers = Crew("look", self._LOOKERS, Cores().gather)
         self.readers = Crew("read-back", self._READERS)
 
     def close(self) -> None:

@@ -1,8 +1,8 @@
-"""Keeps the threads that move small files on one core.
+"""Keeps the threads that do small jobs on one core.
 
-A small file is about ten short system calls, and each hands the interpreter lock to another thread.
-Waking that thread on another core costs more than the call. A large file is mostly copying and
-hashing without the lock, so it gets every core.
+A small file or request is many short system calls, and each hands the interpreter lock to another
+thread. Waking that thread on another core costs more than the call. A large file is mostly copied
+and hashed without the lock, so it gets every core.
 """
 
 import os
