@@ -35,7 +35,7 @@ class Lab:
 
 @click.command()
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
-@click.option("--rounds", default=5, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
 @click.option("--all-peers/--s5cmd-only", default=True, help="Also time rclone and the aws cli.")
 @click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="Draw an SVG here.")
 def main(cases, rounds, all_peers, chart_path):

@@ -131,8 +131,11 @@ class Connection:
                 for response in call:
                     if patience := _patience.get():
                         patience.hear()
-                    is_whole = not is_last or is_last(response)
+                    is_whole = bool(is_last and is_last(response))
                     yield response
+            except grpc.RpcError:
+                if not is_whole:  # Otherwise only the status was lost, and the work is done.
+                    raise
             finally:
                 call.cancel()
         if is_last and not is_whole:

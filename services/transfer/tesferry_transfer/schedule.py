@@ -32,7 +32,7 @@ class Schedule:
 
     A thread takes jobs for one short turn, then queues again behind other calls' turns. Jobs are
     taken depth first, and none is taken while many results wait for the reader of `run`, so
-    neither a large tree nor a slow caller makes memory grow.
+    neither a large tree nor a slow caller fills memory with a whole task's jobs or results.
     """
 
     def __init__(self, call: Call, entries: str) -> None:
