@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 PROTOS := $(sort $(wildcard protos/tesferry/v1/*.proto))
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos
 # An editable install has no bytecode, and gets none where PYTHONDONTWRITEBYTECODE is set.
-COMPILE := $(BIN)/python -m compileall -q libs services
+COMPILE := $(BIN)/python -m compileall -q cli libs services
 BUF ?= .tools/bin/buf
 BASELINE := protos/baseline.binpb
 GO_OUT ?= build/go

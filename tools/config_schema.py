@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tesferry.config import FUNNEL_KEYS
-from tesferry.schema import DURATION, enum_words
+from tesferry.documents.schema import DURATION, enum_words
 from tools.protos import PACKAGE, Protos
 
 Schema = dict[str, Any]

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tesferry.errors import (
+    CanceledError,
     ClusterError,
     IncompleteError,
     InvalidError,
@@ -14,11 +15,14 @@ from tesferry.errors import (
 
 if TYPE_CHECKING:
     from tesferry.client import Client
-    from tesferry.connection import Credentials
+    from tesferry.documents.tasks import parse_task, task_document
     from tesferry.outcomes import Publication, Staging, Verification
-    from tesferry.tasks import parse_task, task_document
+    from tesferry.process.cancellation import CancelToken
+    from tesferry.rpc.connection import Credentials
 
 __all__ = [
+    "CancelToken",
+    "CanceledError",
     "Client",
     "ClusterError",
     "Credentials",
@@ -34,20 +38,21 @@ __all__ = [
     "task_document",
 ]
 
-_HOMES = {
+_MODULES = {
+    "CancelToken": "process.cancellation",
     "Client": "client",
-    "Credentials": "connection",
+    "Credentials": "rpc.connection",
     "Publication": "outcomes",
     "Staging": "outcomes",
     "Verification": "outcomes",
-    "parse_task": "tasks",
-    "task_document": "tasks",
+    "parse_task": "documents.tasks",
+    "task_document": "documents.tasks",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Import on first use, so that code which needs no gRPC does not wait for it."""
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'tesferry' has no attribute {name!r}")
-        return getattr(import_module(f"tesferry.{_HOMES[name]}"), name)
+        return getattr(import_module(f"tesferry.{_MODULES[name]}"), name)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Self, TypeVar
 
-from tesferry import parts
-from tesferry.connection import Connection, Credentials
 from tesferry.errors import ServiceError
 from tesferry.outcomes import Publication, Staging, Verification
+from tesferry.process.cancellation import CancelToken
+from tesferry.rpc import parts
+from tesferry.rpc.connection import Connection, Credentials
 from tesferry.v1 import planner_pb2_grpc, transfer_pb2_grpc, verifier_pb2_grpc
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
@@ -47,7 +48,8 @@ class Client:
     """Each address is HOST:PORT or unix:PATH, and only those that are used need be given.
 
     A call that breaks is repeated until its service has been silent for `patience` seconds. A
-    `watch` function sees every response as it arrives, those of repeated calls too.
+    `watch` function sees every response as it arrives, those of repeated calls too. Canceling a
+    call's `cancel` token stops that call alone, which then raises CanceledError.
     """
 
     def __init__(
@@ -77,12 +79,14 @@ class Client:
         for connection in self._connections.values():
             connection.close()
 
-    def plan(self, task: Task, *, can_bind: bool = False) -> StoragePlan:
+    def plan(
+        self, task: Task, *, can_bind: bool = False, cancel: CancelToken | None = None
+    ) -> StoragePlan:
         """Plan a task that has an id. Raises InvalidError with all of its problems."""
         planner, stub = self._planner()
         request = PlanRequest(task=task, can_bind=can_bind)
         return planner.repeat(
-            lambda: parts.merge(planner.stream(stub.Plan, parts.split(request)))
+            lambda: parts.merge(planner.stream(stub.Plan, parts.split(request))), cancel
         ).plan
 
     def stage(
@@ -91,6 +95,7 @@ class Client:
         workspace: Workspace,
         *,
         watch: Watcher[StageInputsResponse] = _unwatched,
+        cancel: CancelToken | None = None,
     ) -> Staging:
         """Put the inputs in the workspace."""
         transfer = self._connection("transfer")
@@ -105,7 +110,7 @@ class Client:
                 staging.record(response.results, entry_paths)
             return staging
 
-        return transfer.repeat(attempt)
+        return transfer.repeat(attempt, cancel)
 
     def publish(
         self,
@@ -114,6 +119,7 @@ class Client:
         *,
         executor_failed: bool = False,
         watch: Watcher[PublishOutputsResponse] = _unwatched,
+        cancel: CancelToken | None = None,
     ) -> Publication:
         """Publish the outputs. They count as stored only after `verify`."""
         transfer = self._connection("transfer")
@@ -135,10 +141,14 @@ class Client:
                     publication.proof.summary.CopyFrom(response.summary)
             return publication
 
-        return transfer.repeat(attempt)
+        return transfer.repeat(attempt, cancel)
 
     def verify(
-        self, proof: VerifyRequest, *, watch: Watcher[VerifyResponse] = _unwatched
+        self,
+        proof: VerifyRequest,
+        *,
+        watch: Watcher[VerifyResponse] = _unwatched,
+        cancel: CancelToken | None = None,
     ) -> Verification:
         """Wait until every file of a `Publication.proof` is in its bucket, or past its deadline."""
         verifier = self._connection("verifier")
@@ -151,20 +161,24 @@ class Client:
                 verification.record(response)
             return verification
 
-        return verifier.repeat(attempt)
+        return verifier.repeat(attempt, cancel)
 
-    def remove_workspace(self, task_id: str, workspace: Workspace) -> None:
+    def remove_workspace(
+        self, task_id: str, workspace: Workspace, *, cancel: CancelToken | None = None
+    ) -> None:
         """Delete a workspace. One that is already gone is no error."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
         request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
-        transfer.repeat(lambda: transfer.unary(method, request))
+        transfer.repeat(lambda: transfer.unary(method, request), cancel)
 
-    def submit(self, task: Task) -> TaskStatus:
+    def submit(self, task: Task, *, cancel: CancelToken | None = None) -> TaskStatus:
         """Have a task that has an id run on the planner's cluster. It runs only once."""
         planner, stub = self._planner()
         request = SubmitTaskRequest(task=task)
-        return planner.repeat(lambda: planner.unary(stub.SubmitTask, parts.split(request))).status
+        return planner.repeat(
+            lambda: planner.unary(stub.SubmitTask, parts.split(request)), cancel
+        ).status
 
     def list_tasks(self) -> Iterator[TaskStatus]:
         """Every submitted task that is not released."""
@@ -185,7 +199,13 @@ class Client:
         """A submitted task, with its state and its log so far."""
         return self._get(GetTaskRequest(task_id=task_id)).task
 
-    def wait(self, task_id: str, *, watch: Watcher[TaskStatus] = _unwatched) -> Task:
+    def wait(
+        self,
+        task_id: str,
+        *,
+        watch: Watcher[TaskStatus] = _unwatched,
+        cancel: CancelToken | None = None,
+    ) -> Task:
         """A submitted task with its final log, once it has ended."""
         planner, stub = self._planner()
         request = WatchTaskRequest(task_id=task_id)
@@ -194,7 +214,7 @@ class Client:
             for response in planner.stream(stub.WatchTask, request, _has_ended):
                 watch(response.status)
 
-        planner.repeat(attempt)
+        planner.repeat(attempt, cancel)
         return self.get(task_id)
 
     def cancel(self, task_id: str) -> TaskStatus:

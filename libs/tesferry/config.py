@@ -9,9 +9,10 @@ import structlog
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.duration_pb2 import Duration
 
-from tesferry import limits, urls
+from tesferry import limits
+from tesferry.documents.schema import Reader, fold, suggest
 from tesferry.errors import InvalidError, failure, quoted
-from tesferry.schema import Reader, fold, suggest
+from tesferry.storage import urls
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
 

@@ -5,6 +5,7 @@ TesferryError
 ├── StorageError      a store or filesystem failed
 ├── ClusterError      Kubernetes refused, or lacks something
 ├── ServiceError      a service could not be reached, or refused the call
+├── CanceledError     the work's CancelToken was canceled
 └── IncompleteError   a call ran to its end, and some files failed
 """
 
@@ -75,6 +76,15 @@ class ClusterError(TesferryError):
 
 class ServiceError(TesferryError):
     """A service could not be reached, or refused the call."""
+
+
+class CanceledError(TesferryError):
+    """The work's CancelToken was canceled."""
+
+    def __init__(
+        self, reason: Reason.ValueType = Reason.REASON_CANCELED, message: str = "it was canceled."
+    ) -> None:
+        super().__init__(reason, message)
 
 
 class IncompleteError(TesferryError):

@@ -9,11 +9,11 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tesferry import Client, Credentials, InvalidError, ServiceError
-from tesferry.server import Access, Server
+from tesferry.rpc.server import Access, Server
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.verifier_pb2 import VerifyRequest
 from tesferry_cli.services import load_service
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tests.support.commands import Tesferry, shell
 from tests.support.fleet import SERVICES, running_fleet
 from tests.support.services import config_of, task_of

@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from tesferry import parse_task
 from tesferry.config import parse_config
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tests.support.manual import PAGES, Page, blocks
 from tests.support.services import task_of
 

@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 from tesferry import InvalidError
 from tesferry.config import load_config, parse_config
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tests.support.services import task_of
 
 FUNNEL = Path(__file__).with_name("funnel.yaml")

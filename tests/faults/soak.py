@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tesferry.logs import configure_logging
+from tesferry.process.logs import configure_logging
 from tests.faults.leaks import Leak, census
 from tests.faults.rig import every, running_rig
 from tests.support.s3 import minio_server

@@ -12,7 +12,7 @@ from tesferry import ServiceError
 from tesferry.limits import MIB
 from tesferry.v1.transfer_pb2 import PublishOutputsRequest
 from tesferry.v1.transfer_pb2_grpc import TransferStub
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tesferry_transfer.service import TransferService
 from tests.support.ferry import running_ferry, write_tree
 from tests.support.fleet import running_fleet

@@ -11,7 +11,7 @@ from tesferry import Client, ServiceError, limits
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import PlanResponse
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tesferry_planner.service import PlannerService
 from tests.support.commands import Tesferry, shell
 from tests.support.ferry import mounted_config, read_tree, running_ferry, write_tree

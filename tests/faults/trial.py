@@ -9,8 +9,9 @@ from botocore.exceptions import ClientError
 
 from tesferry.limits import MIB
 from tesferry.v1.task_pb2 import ExecutorLog, State
-from tesferry_cli import records
-from tesferry_cli.worker import Observer, Phase, Worker
+from tesferry_worker import task_log
+from tesferry_worker.lifecycle import Worker
+from tesferry_worker.observer import Observer, Phase
 from tests.support.ferry import read_tree, write_tree
 from tests.support.proxy import answer, reset, stall, truncate
 from tests.support.services import task_of
@@ -91,9 +92,9 @@ class Trial(Observer):
 
     def work(self, before_staging):
         """Take the task to its end, as `tesferry run` would, and judge that."""
-        self.record = records.new_record(self._task())
+        self.record = task_log.new_attempt(self._task())
         self.look_for_partial_files()
-        worker = Worker(self._rig.client, self.record, str(self._workspace), self)
+        worker = Worker(self._rig.client, self.record, str(self._workspace), observer=self)
         with worker.attempt():
             try:
                 plan = worker.plan()

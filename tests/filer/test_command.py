@@ -228,4 +228,4 @@ def test_start_up_imports_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
     assert heavy.isdisjoint(modules)
-    assert "tesferry_transfer.ferry" in modules
+    assert "tesferry_transfer.engine" in modules

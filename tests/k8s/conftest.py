@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tesferry_planner.cluster.api import Api
+from tesferry_kube.api import Api
 from tests.k8s.harness import HERE, TASKS, manifest, running_cluster
 from tests.k8s.lab import open_lab
 

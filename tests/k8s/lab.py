@@ -10,7 +10,7 @@ import yaml
 
 from tesferry.v1.planner_pb2 import Phase
 from tesferry.v1.task_pb2 import State
-from tesferry_planner.cluster.names import task_name
+from tesferry_kube.names import task_name
 from tesferry_planner.service import PlannerService
 from tests.k8s.harness import BUSYBOX, K8S, NODE, NON_ROOT, TASKS, eventually, manifest
 from tests.support.services import client_of, config_of, task_of

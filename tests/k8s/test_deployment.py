@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from tesferry import Client, Credentials, ServiceError
-from tesferry.connection import Connection
+from tesferry.rpc.connection import Connection
 from tesferry.v1.planner_pb2 import ListTasksRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tests.k8s.harness import K8S, address_of, eventually, manifest

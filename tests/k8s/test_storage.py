@@ -8,9 +8,10 @@ import pytest
 
 from tesferry import ClusterError, TesferryError
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_planner.cluster import records, submissions
-from tesferry_planner.cluster.api import Api
-from tesferry_planner.cluster.checks import cluster_problems
+from tesferry_kube import records
+from tesferry_kube.api import Api
+from tesferry_planner.controller import submissions
+from tesferry_planner.controller.checks import cluster_problems
 from tests.k8s.harness import TASKS, eventually, manifest
 from tests.k8s.lab import assert_complete, local_config, shell, task
 from tests.support.processes import installed

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from wcmatch import fnmatch
 
 from tesferry import InvalidError, limits
-from tesferry_transfer.wildcards import name_matcher
+from tesferry_transfer.outputs.wildcards import name_matcher
 from tests.support.ferry import read_tree, reasons, running_ferry, write_tree
 
 PIECES = [

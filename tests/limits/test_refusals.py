@@ -6,8 +6,9 @@ import subprocess
 import grpc
 import pytest
 
-from tesferry import InvalidError, ServiceError, limits, parts, status
+from tesferry import InvalidError, ServiceError, limits
 from tesferry.limits import MIB
+from tesferry.rpc import parts, status_codes
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import PlanRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
@@ -93,7 +94,7 @@ def test_a_message_that_is_too_large_for_grpc_is_no_outage():
     ):
         list(PlannerStub(channel).Plan(iter([request])))
 
-    error = status.from_rpc_error(refusal.value, address)
+    error = status_codes.from_rpc_error(refusal.value, address)
     assert (error.reason, error.retryable) == (Reason.REASON_LIMIT_EXCEEDED, False)
 
 

@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from wcmatch import glob
 
-from tesferry import InvalidError, limits, paths, patterns, urls
+from tesferry import InvalidError, limits
+from tesferry.files import paths, patterns
+from tesferry.storage import urls
 
 
 def made_of(*pieces, min_size=0):

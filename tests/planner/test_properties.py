@@ -3,9 +3,10 @@ from itertools import permutations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tesferry import InvalidError, paths
+from tesferry import InvalidError
+from tesferry.files import paths
 from tesferry.v1.config_pb2 import Config
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tests.planner.entries import executors, mounted, result, source
 from tests.support.services import task_of
 

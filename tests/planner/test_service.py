@@ -6,6 +6,7 @@ from google.protobuf.descriptor_pb2 import DescriptorProto
 from prometheus_client import REGISTRY
 
 from tesferry import limits, parse_task
+from tesferry.documents.versions import check_plan_version
 from tesferry.v1.config_pb2 import (
     Config,
     MissingOutputs,
@@ -19,7 +20,6 @@ from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
 from tesferry.v1.planner_pb2 import PlanRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tesferry.v1.task_pb2 import DIRECTORY, FILE
-from tesferry.versions import check_plan_version
 from tesferry_planner.service import PlannerService
 from tests.planner.conftest import SHARED
 from tests.planner.entries import mounted, source

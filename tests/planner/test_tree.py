@@ -6,7 +6,7 @@ from rich.console import Console
 from tesferry import parse_task
 from tesferry.config import load_config
 from tesferry_cli.plan_tree import draw_plan
-from tesferry_planner.planning import plan_task
+from tesferry_planner.planning.plan import plan_task
 from tests.planner.entries import result, source
 from tests.support.services import task_of
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tesferry import TesferryError
 from tesferry.config import parse_config
-from tesferry_planner.cluster import names
-from tesferry_planner.cluster.submissions import all_objects
+from tesferry_kube import names
+from tesferry_planner.controller.submissions import all_objects
 from tests.support.processes import installed
 from tests.support.services import config_of, task_of
 

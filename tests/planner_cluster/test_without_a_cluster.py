@@ -13,10 +13,12 @@ from tesferry import ClusterError
 from tesferry.config import load_config, with_keys
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import State
-from tesferry_planner.cluster import checks, pods
-from tesferry_planner.cluster.api import RESOURCES
-from tesferry_planner.cluster.records import Record, restore
+from tesferry_kube import pods
+from tesferry_kube.api import RESOURCES
+from tesferry_kube.records import Record
+from tesferry_planner.controller import checks
 from tesferry_planner.service import PlannerService
+from tesferry_worker.checkpoints import restore
 from tests.support.services import client_of, config_of, task_of
 
 ROOT = Path(__file__).parents[2]

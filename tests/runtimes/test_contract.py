@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tesferry_cli.runtimes.interface import TAIL_BYTES
+from tesferry_worker.runtimes.interface import TAIL_BYTES
 from tests.support.commands import IMAGE, shell
 from tests.support.processes import wait_until
 

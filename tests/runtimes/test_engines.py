@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tesferry.urls import s3_object
+from tesferry.storage.urls import s3_object
 from tests.support.commands import IMAGE
 from tests.support.s3 import Bucket
 

@@ -8,8 +8,8 @@ import pytest
 from tesferry import StorageError
 from tesferry.v1.plan_pb2 import Mount, StoragePlan
 from tesferry.v1.task_pb2 import Executor
-from tesferry_cli.runtimes.choice import choose_runtime
-from tesferry_cli.runtimes.interface import Step
+from tesferry_worker.runtimes.choice import choose_runtime
+from tesferry_worker.runtimes.interface import Step
 from tests.support.commands import IMAGE, shell, storage
 
 pytestmark = pytest.mark.real

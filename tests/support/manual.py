@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from tesferry.schema import fold
+from tesferry.documents.schema import fold
 from tesferry.v1.config_pb2 import Config
 
 REPOSITORY = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from tesferry import Client, parse_task
 from tesferry.config import parse_config
-from tesferry.server import Server
+from tesferry.rpc.server import Server
 
 
 def config_of(document):

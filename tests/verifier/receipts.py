@@ -2,7 +2,7 @@
 
 import time
 
-from tesferry.digests import Digester
+from tesferry.files.digests import Digester
 from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
 from tesferry.v1.verifier_pb2 import VerifyRequest
 

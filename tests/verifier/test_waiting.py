@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tesferry import TesferryError
-from tesferry.logs import configure_logging
+from tesferry.process.logs import configure_logging
 from tesferry.v1.failure_pb2 import Reason
 from tests.support.processes import wait_until
 from tests.support.proxy import answer, reset, stall

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import grpc
 import structlog
 
-from tesferry import parts
 from tesferry.errors import InvalidError
+from tesferry.rpc import parts
 from tesferry.v1 import planner_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.planner_pb2 import (
@@ -29,10 +29,10 @@ from tesferry.v1.planner_pb2 import (
     WatchTaskResponse,
 )
 from tesferry_planner import metrics
-from tesferry_planner.planning import check_config, plan_task
+from tesferry_planner.planning.plan import check_config, plan_task
 
 if TYPE_CHECKING:
-    from tesferry_planner.cluster.tasks import Tasks
+    from tesferry_planner.controller.submitted_tasks import Tasks
 
 log = structlog.get_logger()
 
@@ -60,7 +60,9 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
 
     @cached_property
     def _tasks(self) -> "Tasks":
-        from tesferry_planner.cluster.tasks import Tasks  # Planning alone never pays for it.
+        from tesferry_planner.controller.submitted_tasks import (
+            Tasks,
+        )  # Planning alone never pays for it.
 
         return Tasks(self._config)
 

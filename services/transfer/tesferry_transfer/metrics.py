@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
-from tesferry.logs import label
+from tesferry.process.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 import grpc
 import structlog
 
-from tesferry import parts
-from tesferry.rooted import Root
+from tesferry.files.rooted import Root
+from tesferry.rpc import parts
 from tesferry.v1 import transfer_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.transfer_pb2 import (
@@ -18,15 +18,15 @@ from tesferry.v1.transfer_pb2 import (
     StageInputsRequest,
     StageInputsResponse,
 )
-from tesferry_transfer.call import Call
-from tesferry_transfer.ferry import Ferry
+from tesferry_transfer.engine import TransferEngine
+from tesferry_transfer.scheduling.call import Call
 
 
 class TransferService(transfer_pb2_grpc.TransferServicer):
     name = "tesferry.v1.Transfer"
 
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
-        self._ferry = Ferry(config, on_network=on_network)
+        self._ferry = TransferEngine(config, on_network=on_network)
 
     def add_to(self, server: grpc.Server) -> None:
         transfer_pb2_grpc.add_TransferServicer_to_server(self, server)

@@ -10,15 +10,15 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from tesferry import routes
-from tesferry.digests import Digester
 from tesferry.errors import InvalidError, quoted
+from tesferry.files.digests import Digester
+from tesferry.storage import routes
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Digest
 from tesferry_verifier import metrics
 from tesferry_verifier.clients import SharedClient
-from tesferry_verifier.pool import Pacer
+from tesferry_verifier.scheduling import Pacer
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

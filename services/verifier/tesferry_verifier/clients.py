@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from tesferry import aws
 from tesferry.config import KEYS_FILE_VARIABLE
+from tesferry.storage import aws
 from tesferry.v1.config_pb2 import GenericS3
-from tesferry_verifier.pool import Pool
+from tesferry_verifier.scheduling import Pool
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

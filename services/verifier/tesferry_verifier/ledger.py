@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tesferry import limits
+from tesferry.documents.versions import check_receipt_version
 from tesferry.errors import InvalidError, failure
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
 from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest
-from tesferry.versions import check_receipt_version
 
 
 class Ledger:

@@ -16,13 +16,13 @@ from tesferry.errors import InvalidError, ServiceError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Receipt
 from tesferry.v1.verifier_pb2 import AwaitedFile, Evidence, VerifyResponse, Waiting
-from tesferry_verifier import evidence, listing, metrics
+from tesferry_verifier import evidence, listing_shortcut, metrics
 from tesferry_verifier.buckets import Bucket, Buckets, Setback, Stored
 from tesferry_verifier.evidence import Awaited, Finding
 from tesferry_verifier.ledger import Ledger
-from tesferry_verifier.listing import Shortcut, Survey
-from tesferry_verifier.pool import Inbox, Lane, Pool
-from tesferry_verifier.report import Report
+from tesferry_verifier.listing_shortcut import Shortcut, Survey
+from tesferry_verifier.responses import Report
+from tesferry_verifier.scheduling import CallQueue, Inbox, Pool
 
 log = structlog.get_logger()
 
@@ -46,11 +46,14 @@ class Poll:
         self._shortcuts: defaultdict[Bucket, Shortcut] = defaultdict(Shortcut)
         self._awaited: dict[Awaited, None] = {}
         self._latest_first: list[Awaited] = []
-        self._looks = Lane(pool.lookers, self._inbox, evidence.look, self._record)
-        self._listings: Lane[tuple[Bucket, list[Awaited]], Survey] = Lane(
-            pool.lookers, self._inbox, lambda job: listing.survey(*job), self._follow_survey
+        self._looks = CallQueue(pool.lookers, self._inbox, evidence.look, self._record)
+        self._listings: CallQueue[tuple[Bucket, list[Awaited]], Survey] = CallQueue(
+            pool.lookers,
+            self._inbox,
+            lambda job: listing_shortcut.survey(*job),
+            self._follow_survey,
         )
-        self._read_backs: Lane[tuple[Awaited, Stored], Finding] = Lane(
+        self._read_backs: CallQueue[tuple[Awaited, Stored], Finding] = CallQueue(
             pool.readers,
             self._inbox,
             lambda job: evidence.read_back(*job),

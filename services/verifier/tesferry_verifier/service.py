@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import grpc
 import structlog
 
-from tesferry import limits, parts
+from tesferry import limits
+from tesferry.rpc import parts
 from tesferry.v1 import verifier_pb2, verifier_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_verifier.buckets import Buckets
 from tesferry_verifier.ledger import Ledger
 from tesferry_verifier.polling import Poll
-from tesferry_verifier.pool import Pacer, Pool
+from tesferry_verifier.scheduling import Pacer, Pool
 
 _POLL_SECONDS = 2
 _REQUESTS_PER_SECOND = 1000

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from tesferry.errors import StorageError
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.source import Source
+from tesferry_transfer.filesystem.source import Source
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,13 +6,13 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tesferry import paths
 from tesferry.errors import StorageError, from_os_error
-from tesferry.rooted import Place, Root, require_regular
+from tesferry.files import paths
+from tesferry.files.rooted import Place, Root, require_regular
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
-from tesferry_transfer.drafts import removed_on_failure
-from tesferry_transfer.source import Source
+from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.filesystem.temporary_files import removed_on_failure
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.base import Entry, Page, Span, Store
 
 _DIRECTORY_MODE = 0o755

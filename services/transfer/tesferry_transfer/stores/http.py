@@ -12,8 +12,8 @@ from urllib.parse import quote, urljoin
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.call import Call
-from tesferry_transfer.source import CHUNK, Source
+from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Page, Span, Store
 from tesferry_transfer.stores.locators import Locator

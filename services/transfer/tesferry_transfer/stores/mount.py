@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from tesferry import routes, urls
-from tesferry.digests import Digester
 from tesferry.errors import StorageError
-from tesferry.rooted import Root
+from tesferry.files.digests import Digester
+from tesferry.files.rooted import Root
+from tesferry.storage import routes, urls
 from tesferry.v1.config_pb2 import PublishMode
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.call import Call
-from tesferry_transfer.source import Source
+from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.base import Page, Span
 from tesferry_transfer.stores.directory import DirectoryStore
 

@@ -8,8 +8,8 @@ import httptools
 
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.retries import AnswerError
-from tesferry_transfer.source import CHUNK
+from tesferry_transfer.filesystem.source import CHUNK
+from tesferry_transfer.scheduling.retries import AnswerError
 
 _HEAD_BYTES = 256 * 1024
 _READ_BYTES = 64 * 1024

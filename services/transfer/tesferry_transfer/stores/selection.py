@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from tesferry import routes, urls
 from tesferry.errors import StorageError
-from tesferry.rooted import Root
+from tesferry.files.rooted import Root
+from tesferry.storage import routes, urls
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
-from tesferry_transfer.call import Call
-from tesferry_transfer.capacity import Capacity
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.capacity import Capacity
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
 from tesferry_transfer.stores.ftp.store import FtpStore

@@ -2,14 +2,15 @@
 
 from urllib.parse import unquote
 
-from tesferry import paths, urls
 from tesferry.errors import StorageError, quoted
-from tesferry.rooted import Root
+from tesferry.files import paths
+from tesferry.files.rooted import Root
+from tesferry.storage import urls
 from tesferry.v1.config_pb2 import SharedVolume
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.call import Call
-from tesferry_transfer.source import Source
+from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.directory import DirectoryStore
 
 

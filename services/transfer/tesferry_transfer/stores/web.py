@@ -21,7 +21,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.response import Response, connection_error
 
 Dial = Callable[[tuple[str, int], float], socket.socket]

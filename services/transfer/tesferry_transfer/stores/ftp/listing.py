@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.ftp.session import Session
 
 Kind = Literal["file", "directory", "link", "special"]

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.ftp.session import Session, translated
 from tesferry_transfer.stores.locators import Login, Server

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import unquote
 
-from tesferry import limits, paths
+from tesferry import limits
 from tesferry.errors import StorageError, quoted
+from tesferry.files import paths
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.call import Call
-from tesferry_transfer.source import CHUNK, Source
+from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing

@@ -9,11 +9,11 @@ import socket
 import threading
 from contextlib import suppress
 
-from tesferry import paths
 from tesferry.errors import StorageError
+from tesferry.files import paths
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
-from tesferry_transfer.source import Source
+from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.ftp.listing import read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
 from tesferry_transfer.stores.ftp.session import Session

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.call import Call
+from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.response import Response
 from tesferry_transfer.stores.s3 import signature
 from tesferry_transfer.stores.s3.settings import Settings

@@ -12,9 +12,9 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from tesferry import aws
 from tesferry.config import with_keys
 from tesferry.errors import StorageError
+from tesferry.storage import aws
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.s3.signature import Keys

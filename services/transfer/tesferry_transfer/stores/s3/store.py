@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from urllib.parse import unquote_plus
 from xml.sax.saxutils import escape
 
-from tesferry import urls
 from tesferry.errors import StorageError
+from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
-from tesferry_transfer.call import Call
-from tesferry_transfer.retries import retry
-from tesferry_transfer.source import CHUNK, Source
+from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.retries import retry
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.response import Response
 from tesferry_transfer.stores.s3.bucket import Bucket, Payload, document, not_s3

@@ -1,0 +1,31 @@
+"""`tesferry publish`."""
+
+from pathlib import Path
+
+import click
+
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.task_pb2 import Task
+from tesferry_cli import local
+from tesferry_cli.commands import options
+from tesferry_cli.services import Remotes
+
+
+@click.command()
+@options.task_argument
+@options.config_option
+@options.work_dir_option(required=True, exists=True)
+@options.remote_options
+def publish(task: Task, config: Config, work_dir: Path, remotes: Remotes) -> None:
+    """Publish a task's outputs from a workspace, and verify them.
+
+    TASK is a TES task in JSON or YAML, or - for standard input.
+    """
+    local.run_and_report(
+        task,
+        config,
+        remotes,
+        work_dir,
+        services=("transfer", "verifier"),
+        phases=lambda worker, plan: worker.verify(worker.publish(plan)),
+    )

@@ -1,0 +1,122 @@
+"""`tesferry serve`."""
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
+
+import click
+import structlog
+
+from tesferry import CanceledError, ServiceError, limits
+from tesferry.errors import quoted
+from tesferry.rpc.server import Access, Server
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_cli.commands import options
+from tesferry_cli.services import load_service, stop_server
+from tesferry_cli.signals import cancel_on_signals
+
+if TYPE_CHECKING:
+    from tesferry_planner.service import PlannerService
+
+log = structlog.get_logger()
+
+
+def _address(context: click.Context, parameter: click.Parameter, address: str) -> str:
+    """gRPC would take a missing port to mean 443, and wrap one that is too large."""
+    host, _, port = address.rpartition(":")
+    is_tcp = host and port.isdecimal() and int(port) < 1 << 16
+    if address and not (is_tcp or address.startswith("unix:")):
+        raise click.BadParameter(f"give {parameter.metavar}, such as 127.0.0.1:7001.")
+    return address
+
+
+@click.command()
+@click.argument("service", type=click.Choice(["planner", "transfer", "verifier"]))
+@options.config_option
+@click.option(
+    "--listen",
+    metavar="HOST:PORT|unix:PATH",
+    required=True,
+    callback=_address,
+    help="Where to serve. Port 0 takes a free one, and logs it.",
+)
+@click.option(
+    "--health-listen",
+    metavar="HOST:PORT",
+    default="",
+    callback=_address,
+    help="Also serve health alone, in plain text, for probes.",
+)
+@click.option(
+    "--metrics-listen",
+    metavar="HOST:PORT",
+    default="",
+    callback=_address,
+    help="Serve Prometheus metrics over HTTP.",
+)
+@options.pem_option("--tls-cert", "Serve TLS with this certificate.")
+@options.pem_option("--tls-key", "The certificate's key.")
+@options.pem_option("--tls-client-ca", "Require a client certificate from this authority.")
+@options.token_option("Require this bearer token.")
+@click.option("--insecure", is_flag=True, help="Listen beyond loopback without those.")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, 86400),
+    metavar="SECONDS",
+    default=20,
+    show_default=True,
+    help="How long running calls may take after SIGTERM.",
+)
+@click.option(
+    "--max-calls",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=limits.CONCURRENT_CALLS,
+    show_default=True,
+    help="Refuse calls beyond this many at once.",
+)
+def serve(
+    service: str,
+    config: Config,
+    listen: str,
+    health_listen: str,
+    metrics_listen: str,
+    tls_cert: bytes,
+    tls_key: bytes,
+    tls_client_ca: bytes,
+    token: str,
+    insecure: bool,
+    grace: float,
+    max_calls: int,
+) -> None:
+    """Serve one of the three services until SIGTERM."""
+    stop = cancel_on_signals()
+    loaded = load_service(service, config, on_network=not listen.startswith("unix:"))
+    if metrics_listen:
+        _serve_metrics(metrics_listen)
+    access = Access(tls_cert, tls_key, tls_client_ca, token, insecure)
+    umask = os.umask(0o077)  # A Unix socket is private from the moment that it exists.
+    server = Server([loaded], listen, access, health_listen=health_listen, max_calls=max_calls)
+    os.umask(umask)
+    if service == "planner":
+        cast("PlannerService", loaded).start_sweeping()
+    log.info("serving", service=service, address=server.address)
+    with suppress(CanceledError):
+        stop.sleep(None)
+    log.info("draining", grace=grace)
+    stop_server(server, grace)
+    log.info("stopped")
+
+
+def _serve_metrics(address: str) -> None:
+    from prometheus_client import start_http_server
+
+    host, _, port = address.rpartition(":")
+    try:
+        start_http_server(int(port), host.strip("[]"))
+    except (OSError, ValueError):
+        raise ServiceError(
+            Reason.REASON_INVALID_CONFIG,
+            f"cannot serve metrics on {quoted(address)}. Give a free HOST:PORT.",
+        ) from None

@@ -1,0 +1,149 @@
+"""Every check of one config, in order. A check that depends on a failed one is not made."""
+
+import threading
+from collections.abc import Callable, Collection
+from contextlib import closing
+from functools import partial
+
+from tesferry.errors import StorageError, quoted
+from tesferry.files.rooted import Root
+from tesferry.storage import routes
+from tesferry.v1.config_pb2 import Config, GenericS3, PublishMode
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
+from tesferry_cli.doctor import access, cluster, probe, reading, writing
+from tesferry_cli.doctor.report import Report, Section, Status
+from tesferry_planner.planning.plan import check_config
+from tesferry_transfer.engine import TransferEngine
+from tesferry_transfer.plan_checks import check_write_roots
+from tesferry_verifier.buckets import Bucket, Buckets
+from tesferry_verifier.scheduling import Pacer
+
+PARTS = ("buckets", "mounts", "cluster")
+_REQUESTS_PER_SECOND = 100
+
+
+class Checkup:
+    """Making one raises InvalidError for a config that the services would refuse."""
+
+    def __init__(self, config: Config, report: Report, *, patience: float = 60) -> None:
+        self._config = config
+        self._report = report
+        self._patience = patience
+        self._rules = check_config(config)
+        with closing(TransferEngine(config)) as ferry:
+            self._directories = ferry.directories
+        self._answering: dict[tuple[str, str], Bucket] = {}  # By bucket and prefix.
+
+    def run(
+        self, parts: Collection[str] = PARTS, *, probing: bool = False, wait: float | None = None
+    ) -> None:
+        """Mounts are compared with their buckets, so checking them checks the buckets too."""
+        self._check_config()
+        with closing(Buckets(self._config, Pacer(_REQUESTS_PER_SECOND), self._patience)) as buckets:
+            if "buckets" in parts or "mounts" in parts:
+                self._check_entries(buckets)
+            if "mounts" in parts:
+                for read in self._rules.routes.reads:
+                    self._check_read_mount(read)
+                for write in self._rules.routes.writes:
+                    self._check_write_mount(write, probing, wait)
+                self._check_shared_volume()
+        if "cluster" in parts:
+            cluster.check_cluster(Section(self._report, "Cluster"), self._config)
+
+    def _check_config(self) -> None:
+        section, found = Section(self._report, "Config"), self._rules.routes
+        section.ok("config", f"valid; mounts: {len(found.reads)} read, {len(found.writes)} write.")
+        for warning in self._rules.warnings:
+            section.relay(Status.WARN, "routes", warning)
+
+    def _check_entries(self, buckets: Buckets) -> None:
+        entries = [each for each in enumerate(self._config.generic_s3) if not each[1].disabled]
+        if not entries:
+            Section(self._report, "Buckets").skip(
+                "access", "the config has no GenericS3 entry.", "Add one for each bucket to check."
+            )
+        for index, entry in entries:
+            name = f"Bucket {quoted(entry.bucket)}" if entry.bucket else "Other buckets"
+            self._check_entry(Section(self._report, f"{name} (GenericS3[{index}])"), entry, buckets)
+
+    def _check_entry(self, section: Section, entry: GenericS3, buckets: Buckets) -> None:
+        if routes.s3_entry(self._config, entry.bucket) is not entry:
+            section.skip("access", "an earlier entry's credentials apply.", "Merge the two.")
+            return
+        if not access.check_credentials(section, entry):
+            return
+        if not entry.bucket:
+            section.skip("access", "it names no bucket.", "Add an entry for each bucket to check.")
+            return
+        found = self._rules.routes
+        mounts: list[S3ReadMount | S3WriteMount] = [*found.reads, *found.writes]
+        prefixes = {mount.prefix for mount in mounts if mount.bucket == entry.bucket}
+        with section.checking("access"):
+            bucket = buckets.open(entry.endpoint, entry.bucket, threading.Event())
+            for prefix in sorted(prefixes) or [""]:  # A policy may allow these prefixes alone.
+                if access.check_requests(section, bucket, prefix):
+                    self._answering[entry.bucket, prefix] = bucket
+
+    def _check_read_mount(self, route: S3ReadMount) -> None:
+        section = Section(self._report, f"Read mount {quoted(route.root)}")
+
+        def compare(root: Root) -> None:
+            if bucket := self._bucket(section, "shows prefix", route):
+                reading.check_reading(section, root, bucket, route.prefix)
+
+        self._on_mount(section, partial(self._directories.open_mount, route.root), compare)
+
+    def _check_write_mount(self, route: S3WriteMount, probing: bool, wait: float | None) -> None:
+        section = Section(self._report, f"Write mount {quoted(route.root)}")
+        open_mount = partial(self._directories.open_mount, route.root)
+
+        def write(root: Root) -> None:
+            check_write_roots(StoragePlan(s3_write_mounts=self._rules.routes.writes))
+            if route.publish == PublishMode.PUBLISH_MODE_DIRECT:
+                writing.check_direct(section, root)
+            else:
+                writing.check_renaming(section, root)
+
+        self._on_mount(section, open_mount, write)
+        if section.has_failures:
+            section.skip("export", "the mount failed above.", "Mend that first.")
+        elif not probing:
+            section.skip("export", "it takes a write to the bucket.", "Add --probe to allow one.")
+        elif bucket := self._bucket(section, "export", route):
+            with section.checking("export"), open_mount() as root:
+                probe.check_export(section, self._config, route, root, bucket, wait)
+
+    def _check_shared_volume(self) -> None:
+        volume = self._config.shared_volume
+        if volume.host_base_path and (path := volume.container_base_path):
+            section = Section(self._report, f"Shared volume {quoted(path)}")
+            self._on_mount(section, partial(Root, path), partial(writing.check_renaming, section))
+
+    def _on_mount(
+        self, section: Section, open_mount: Callable[[], Root], checks: Callable[[Root], None]
+    ) -> None:
+        def opened() -> None:
+            with section.checking("mount"):
+                try:
+                    root = open_mount()
+                except StorageError as error:
+                    section.fail(
+                        "mount",
+                        f"{str(error).rpartition('. ')[0]}.",
+                        "Mount the volume there for this user, or run this where the transfer "
+                        "service runs.",
+                    )
+                    return
+                with root:
+                    checks(root)
+
+        section.within(self._patience, opened)
+
+    def _bucket(
+        self, section: Section, check: str, route: S3ReadMount | S3WriteMount
+    ) -> Bucket | None:
+        bucket = self._answering.get((route.bucket, route.prefix))
+        if bucket is None:
+            section.skip(check, "its bucket failed above.", "Mend that first.")
+        return bucket

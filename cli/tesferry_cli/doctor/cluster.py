@@ -1,0 +1,30 @@
+"""Whether the cluster has a config's claims, and lets this process do what the planner does."""
+
+from tesferry.errors import quoted
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_cli.doctor.report import Section, Status
+from tesferry_planner.controller.checks import cluster_problems
+
+_CHECK = "claims and RBAC"
+
+
+def check_cluster(section: Section, config: Config) -> None:
+    namespace = config.kubernetes.jobs_namespace or config.kubernetes.namespace
+    if not namespace:
+        remedy = "To run tasks on Kubernetes, set Kubernetes.JobsNamespace."
+        section.skip(_CHECK, "the config names no namespace.", remedy)
+        return
+    problems = cluster_problems(config)
+    for problem in problems:
+        no_cluster = problem.reason == Reason.REASON_NOT_CONFIGURED and not problem.field
+        if no_cluster or problem.reason == Reason.REASON_UNAVAILABLE:
+            why = f"not checked: {problem.message}"
+            section.relay(Status.SKIP, _CHECK, why, "Run this again when the cluster answers.")
+        elif problem.reason == Reason.REASON_ACCESS_DENIED:
+            section.relay(Status.FAIL, "RBAC", problem, "Check this identity's token and Role.")
+        else:
+            section.relay(Status.FAIL, "claims", problem, "Correct the Kubernetes section.")
+    if not problems:
+        section.ok("RBAC", f"this identity may do what a planner does in {quoted(namespace)}.")
+        section.ok("claims", "each exists, with access modes that suit its use.")

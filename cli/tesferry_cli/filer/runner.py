@@ -1,0 +1,152 @@
+"""Hands a task's entries to the transfer code one by one, and stops at the first that fails."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tesferry.documents.versions import PLAN_VERSION
+from tesferry.errors import IncompleteError, InvalidError, TesferryError, from_os_error, quoted
+from tesferry.files import paths, patterns
+from tesferry.files.rooted import Root
+from tesferry.v1.config_pb2 import Config, MissingOutputs
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
+from tesferry.v1.task_pb2 import FILE, Input, Output, Task
+from tesferry.v1.transfer_pb2 import FileResult, PublishOutputsResponse, StageInputsResponse
+from tesferry_cli.filer import shared_outputs
+from tesferry_cli.filer.output_log import Published, Report
+from tesferry_transfer.engine import TransferEngine
+from tesferry_transfer.filesystem.listed_names import check_found_path
+
+
+class Filer:
+    """TESK has made the mounts, so each entry becomes a plan of its own without the planner."""
+
+    def __init__(self, task: Task, config: Config, ferry: TransferEngine, volume: Root) -> None:
+        self._task = task
+        self._config = config
+        self._ferry = ferry
+        self._volume = volume
+        self._call = ferry.begin(StoragePlan(version=PLAN_VERSION, task_id=task.id), volume.path)
+
+    def stage(self) -> str:
+        """Inputs have no report, so this returns ""."""
+        for index, given in enumerate(self._task.inputs):
+            with _blaming(f"inputs[{index}]"):
+                plan = StoragePlan(inputs=[_input(index, given)])
+                for _ in self._files(self._ferry.stage(plan, self._volume, self._call)):
+                    pass
+        return ""
+
+    def publish(self) -> str:
+        """Returns the report for the taskmaster."""
+        policy = _chosen_policy(self._task) or self._config.missing_outputs
+        report = Report()
+        for index, given in enumerate(self._task.outputs):
+            with _blaming(f"outputs[{index}]"):
+                report.add(index, self._publish(_output(index, given), policy))
+        return report.line()
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def close(self) -> None:
+        self._call.close()
+
+    def _publish(
+        self, output: PlannedOutput, policy: MissingOutputs.ValueType
+    ) -> Iterator[Published]:
+        outputs = shared_outputs.expand(
+            output, self._volume, self._config.shared_volume, self._call
+        )
+        if not outputs:
+            self._warn(f"outputs[{output.index}]: nothing matches {quoted(output.path)}.")
+        plan = StoragePlan(outputs=outputs, missing_outputs=policy)
+        for file in self._files(self._ferry.publish(plan, self._volume, self._call)):
+            yield _published(output, file)
+
+    def _files(
+        self, responses: Iterable[StageInputsResponse | PublishOutputsResponse]
+    ) -> Iterator[FileResult]:
+        """The files that were moved. If any failed, the first failure is raised after the last."""
+        first = None
+        for response in responses:
+            for result in response.results:
+                if result.warning:
+                    self._warn(result.warning)
+                if result.HasField("failure"):
+                    first = first or result.failure
+                elif result.type == FILE:
+                    self._call.log.debug(
+                        "file moved", path=result.path, url=result.url, size=result.size_bytes
+                    )
+                    yield result
+        if first:
+            raise IncompleteError.from_failures([first])
+
+    def _warn(self, warning: str) -> None:
+        self._call.log.warning("entry has a warning", warning=warning)
+
+
+def _chosen_policy(task: Task) -> MissingOutputs.ValueType:
+    chosen = {key.lower(): value for key, value in task.resources.backend_parameters.items()}
+    word = chosen.get("missing_outputs") or "unspecified"
+    try:
+        return MissingOutputs.Value(f"MISSING_OUTPUTS_{word.upper()}")
+    except ValueError:
+        raise InvalidError(
+            Reason.REASON_INVALID_TASK,
+            "must be fail or warn.",
+            field="resources.backend_parameters.missing_outputs",
+        ) from None
+
+
+def _input(index: int, given: Input) -> PlannedInput:
+    entry = PlannedInput(index=index, path=_container_path(given.path), type=given.type)
+    if given.content or (given.HasField("content") and not given.url):
+        entry.content = given.content
+    else:
+        entry.url = _required(given.url, "url")
+    return entry
+
+
+def _output(index: int, given: Output) -> PlannedOutput:
+    path, url = _container_path(given.path), _required(given.url, "url")
+    is_pattern = given.path_prefix and patterns.has_wildcard(path)
+    prefix = paths.normalise(given.path_prefix) if is_pattern else ""
+    return PlannedOutput(index=index, path=path, url=url, type=given.type, path_prefix=prefix)
+
+
+def _container_path(text: str) -> str:
+    if not _required(text, "path").startswith("/") or (path := paths.normalise(text)) == "/":
+        raise InvalidError(
+            Reason.REASON_INVALID_TASK, "its path must be absolute and below /. Correct it."
+        )
+    check_found_path(path)
+    return path
+
+
+def _required(value: str, key: str) -> str:
+    if not value:
+        raise InvalidError(Reason.REASON_INVALID_TASK, f"it has no {key}. Give one.")
+    return value
+
+
+def _published(output: PlannedOutput, file: FileResult) -> Published:
+    depth = output.path.count("/")
+    match = "/".join(file.path.split("/")[: depth + 1])
+    # A glob without a prefix puts its matches side by side, under their own names.
+    top = output.path_prefix or (match if match == output.path else os.path.dirname(match))
+    below, relative = paths.below(file.path, match), paths.below(file.path, top)
+    return Published(match, below or "", relative or "", file.size_bytes)
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (TesferryError, OSError) as caught:
+        error = from_os_error(caught) if isinstance(caught, OSError) else caught
+        for each in error.failures:
+            each.field = field
+        raise error from None

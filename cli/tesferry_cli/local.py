@@ -1,0 +1,141 @@
+"""A task on this machine: its id, its workspace, its services and its printed report."""
+
+import hashlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from tesferry import InvalidError, task_document
+from tesferry.errors import from_os_error, quoted
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_cli.progress import observing
+from tesferry_cli.services import Remotes, connect
+from tesferry_cli.signals import cancel_on_signals
+from tesferry_worker import task_log
+from tesferry_worker.lifecycle import Worker
+
+log = structlog.get_logger()
+
+_MARKER = ".tes-workspace"
+
+
+def task_id(task: Task, work_dir: Path | None = None) -> str:
+    """The task's own id, else a new one. A workspace that is kept always gets the same one, by
+    which a repeated command knows the temporary files of its earlier try."""
+    if task.id:
+        return task.id
+    if work_dir is None:
+        return f"task-{uuid.uuid4().hex[:16]}"
+    place = os.fsencode(f"{socket.gethostname()}:{work_dir}")
+    return f"task-{hashlib.sha256(place).hexdigest()[:16]}"
+
+
+def run_and_report(
+    task: Task,
+    config: Config,
+    remotes: Remotes,
+    work_dir: Path | None,
+    *,
+    services: Sequence[str],
+    phases: Callable[[Worker, StoragePlan], None],
+    can_bind: bool = False,
+) -> NoReturn:
+    """Plan a task, take it through `phases`, print its report and exit.
+
+    A task that the planner refuses has no attempt to report, so that raises InvalidError.
+    """
+    cancel = cancel_on_signals()
+    task = task_log.new_attempt(task)
+    task.id = task_id(task, work_dir)
+    structlog.contextvars.bind_contextvars(task_id=task.id)
+    with (
+        connect(config, remotes, "planner", *services) as client,
+        _workspace(config, task.id, work_dir) as workspace,
+        observing() as observer,
+    ):
+        worker = Worker(client, task, workspace, observer=observer, cancel=cancel)
+        plan = refusal = None
+        with worker.attempt():
+            try:
+                plan = worker.plan(can_bind=can_bind)
+            except InvalidError as error:
+                refusal = error
+                raise
+            phases(worker, plan)
+        if refusal:
+            raise refusal
+        # The id is part of the workspace's path, and is safe only once the planner has checked it.
+        if plan is not None and work_dir is None:
+            _release_workspace(worker)
+    print_report(task)
+
+
+def prepare_kept_workspace(worker: Worker, plan: StoragePlan) -> None:
+    """Keep what an earlier run left in a kept workspace from passing for this run's work.
+
+    Only a directory that `run` found empty is marked as its own, and has anything deleted.
+    """
+    workspace = Path(worker.workspace)
+    try:
+        if (workspace / _MARKER).exists():
+            worker.clear_mounts(plan)
+        elif workspace.exists() and any(workspace.iterdir()):
+            held = "held files already. Executors may see them, and they may be published."
+            worker.note(f"The workspace {quoted(worker.workspace)} {held}")
+        else:
+            workspace.mkdir(parents=True, exist_ok=True)
+            (workspace / _MARKER).touch()
+    except OSError as error:
+        raise from_os_error(error, worker.workspace) from None
+
+
+def print_report(task: Task) -> NoReturn:
+    """Print the one document of stdout, and exit with 0 if the task is COMPLETE, else with 1."""
+    complete = task.state == State.COMPLETE
+    if complete:
+        log.info("task ended", state=State.Name(task.state))
+    else:
+        last_lines = task.logs[-1].system_logs[-3:] if task.logs else []
+        log.error("task ended", state=State.Name(task.state), system_logs=last_lines)
+    document = task_document(task_log.redacted(task))
+    json.dump(document, sys.stdout, indent=2 if sys.stdout.isatty() else None)
+    print(flush=True)
+    sys.exit(0 if complete else 1)
+
+
+@contextmanager
+def _workspace(config: Config, name: str, work_dir: Path | None) -> Iterator[str]:
+    """The workspace's path. The transfer service creates it and removes it."""
+    if work_dir:
+        yield str(work_dir)
+    elif config.worker.work_dir:
+        yield f"{os.path.realpath(config.worker.work_dir)}/{name}"
+    else:
+        parent = os.path.realpath(tempfile.mkdtemp(prefix="tesferry-"))
+        try:
+            yield f"{parent}/{name}"
+        finally:
+            with suppress(OSError):  # It holds a workspace that is kept.
+                os.rmdir(parent)
+
+
+def _release_workspace(worker: Worker) -> None:
+    if worker.keeps_workspace:
+        kept = (
+            f"The workspace {quoted(worker.workspace)} is kept. To try its outputs again, give "
+            "it to `tesferry publish` as --work-dir; then delete it."
+        )
+        worker.note(kept)
+    else:
+        worker.remove_workspace()

@@ -1,0 +1,46 @@
+"""The `tesferry` command: finds a subcommand, and turns its errors into exit codes."""
+
+import logging
+import sys
+from importlib import import_module
+
+import click
+
+# Each is the function of that name in the module of that name, imported only when it is used.
+COMMANDS = ("run", "plan", "stage", "publish", "serve", "status", "doctor", "pod")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in COMMANDS if name != "pod"]  # Only task Pods run that one.
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(
+            import_module(f"tesferry_cli.commands.{cmd_name}"), cmd_name
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> None:
+        from tesferry.errors import InvalidError, TesferryError
+
+        try:
+            super().invoke(ctx)
+        except TesferryError as error:
+            for line in str(error).splitlines():
+                click.echo(f"error: {line}", err=True)
+            ctx.exit(2 if isinstance(error, InvalidError) else 1)
+        except OSError as error:  # Such as a full disk under stdout, or no temporary directory.
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tesferry", message="tesferry %(version)s")
+@click.option("-d", "--debug", is_flag=True, help="Log in detail. Secrets stay redacted.")
+def tesferry(debug: bool) -> None:
+    """Move a TES task's files, and prove that its outputs are in the bucket."""
+    from tesferry.process.logs import configure_logging
+
+    configure_logging(sys.stderr, logging.DEBUG if debug else logging.INFO)

@@ -1,0 +1,71 @@
+"""Starting and stopping the services in this process, and reaching those in others."""
+
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import structlog
+
+from tesferry import Client, Credentials
+from tesferry.rpc.server import Server, Service
+from tesferry.v1.config_pb2 import Config
+
+log = structlog.get_logger()
+
+_CLEAN_UP_SECONDS = 5
+# A socket's whole path must fit in about 100 bytes.
+_LONGEST_SOCKET_PARENT = 64
+
+
+@dataclass(frozen=True)
+class Remotes:
+    """The services that run elsewhere, by name, and how to call them."""
+
+    addresses: Mapping[str, str] = field(default_factory=dict)
+    credentials: Credentials = field(default_factory=Credentials)
+    patience: float = 60
+
+
+def load_service(name: str, config: Config, *, on_network: bool = False) -> Service:
+    """One service. The code of the other two is not imported."""
+    if name == "planner":
+        from tesferry_planner.service import PlannerService
+
+        return PlannerService(config)
+    if name == "transfer":
+        from tesferry_transfer.service import TransferService
+
+        return TransferService(config, on_network=on_network)
+    from tesferry_verifier.service import VerifierService
+
+    return VerifierService(config)
+
+
+def stop_server(server: Server, grace: float) -> None:
+    """Give calls `grace` seconds. A cancelled call that cannot clean up is left behind."""
+    stopping = threading.Thread(target=server.stop, args=(grace,), daemon=True)
+    stopping.start()
+    stopping.join(grace + _CLEAN_UP_SECONDS)
+    if stopping.is_alive():
+        log.warning("leaving a stuck call behind")
+
+
+@contextmanager
+def connect(config: Config, remotes: Remotes, *needed: str) -> Iterator[Client]:
+    """A client of the `needed` services. Those without an address share a private socket."""
+    with ExitStack() as stack:
+        addresses = dict(remotes.addresses)
+        if embedded := [name for name in needed if name not in addresses]:
+            services = [load_service(name, config) for name in embedded]
+            fits = len(tempfile.gettempdir().encode()) <= _LONGEST_SOCKET_PARENT
+            directory = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="tesferry-", dir=None if fits else "/tmp")
+            )
+            server = Server(services, f"unix:{directory}/socket")
+            stack.callback(stop_server, server, 0)
+            addresses |= dict.fromkeys(embedded, server.address)
+        yield stack.enter_context(
+            Client(**addresses, credentials=remotes.credentials, patience=remotes.patience)
+        )

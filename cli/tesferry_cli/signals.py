@@ -1,0 +1,42 @@
+"""Ctrl-C, SIGTERM and a closed terminal, as one request to stop. Only for the main thread."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+from tesferry import CancelToken
+
+
+def cancel_on_signals() -> CancelToken:
+    """A token that a signal cancels. From now on, no signal cuts clean-up or a report short."""
+    token = CancelToken()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    # A handler runs late if the main thread is blocked, and must not take the token's lock.
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    _handle_stop_signals(lambda *_: None)
+
+    def relay() -> None:
+        os.read(reader, 1)
+        token.cancel()
+
+    threading.Thread(target=relay, name="signals", daemon=True).start()
+    return token
+
+
+def interrupt_on_signals() -> None:
+    """For work that takes no token: the first signal raises KeyboardInterrupt, no other."""
+
+    def interrupt(*signal_and_frame: object) -> None:
+        _handle_stop_signals(lambda *_: None)
+        raise KeyboardInterrupt
+
+    _handle_stop_signals(interrupt)
+
+
+def _handle_stop_signals(handler: Callable[..., None]) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
+        signal.signal(signal.SIGHUP, handler)

@@ -1,0 +1,55 @@
+"""A task on Kubernetes, seen from the command line."""
+
+from typing import NoReturn
+
+import structlog
+
+from tesferry import CanceledError, Client, TesferryError
+from tesferry.process.logs import label
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.planner_pb2 import Phase, TaskStatus
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_cli import local
+from tesferry_cli.services import Remotes, connect
+from tesferry_cli.signals import cancel_on_signals
+
+log = structlog.get_logger()
+
+
+def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
+    """Submit a task, wait for it, release it, print its report and exit. A signal cancels it."""
+    cancel = cancel_on_signals()
+    task.id = local.task_id(task)
+    structlog.contextvars.bind_contextvars(task_id=task.id)
+    shown = ""
+
+    def show(status: TaskStatus) -> None:
+        nonlocal shown
+        if shown != (line := headline(status)):
+            log.info("task advanced", status=line)
+        shown = line
+
+    with connect(config, remotes, "planner") as client:
+        show(client.submit(task))
+        try:
+            ended = client.wait(task.id, watch=show, cancel=cancel)
+        except CanceledError:
+            show(client.cancel(task.id))
+            ended = client.wait(task.id, watch=show)
+        _release(client, task.id)
+    local.print_report(ended)
+
+
+def headline(status: TaskStatus) -> str:
+    phase = label(Phase.Name(status.phase))
+    return "  ".join(filter(None, (State.Name(status.state), phase, status.detail)))
+
+
+def _release(client: Client, task_id: str) -> None:
+    try:
+        if client.status(task_id).keeps_workspace:
+            log.warning("the task stays on the cluster with its workspace, until RecordTTL")
+        else:
+            client.release(task_id)
+    except TesferryError as error:
+        log.warning("the task was not released", cause=str(error))

@@ -1,0 +1,1 @@
+"""Reading and checking documents: JSON and YAML, TES tasks, and stored formats."""

@@ -1,0 +1,1 @@
+"""Local files: paths, wildcard patterns, confined access and digests."""

@@ -1,0 +1,1 @@
+"""What every tesferry process needs: logging and cancellation."""

@@ -1,0 +1,1 @@
+"""Where objects live: storage URLs, mounted routes and S3 credentials."""

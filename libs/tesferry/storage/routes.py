@@ -1,0 +1,48 @@
+"""Which endpoint serves a bucket, and which mounted route applies to an object."""
+
+import re
+from collections.abc import Iterable
+from typing import TypeVar
+from urllib.parse import unquote
+
+from tesferry.files import paths
+from tesferry.storage.urls import S3Object
+from tesferry.v1.config_pb2 import Config, GenericS3
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
+
+Route = TypeVar("Route", bound=S3ReadMount | S3WriteMount)
+_TRAVERSAL = re.compile(r"^[/\\]|(?:^|[/\\])\.\.?(?:[/\\]|\Z)")
+
+
+def s3_entry(config: Config, bucket: str) -> GenericS3 | None:
+    """The first enabled entry that names the bucket, else the first that names none."""
+    enabled = [entry for entry in config.generic_s3 if not entry.disabled]
+    named = (entry for name in (bucket, "") for entry in enabled if entry.bucket == name)
+    return next(named, None)
+
+
+def endpoint_of(config: Config, bucket: str) -> str:
+    """The bucket's endpoint as the config spells it, or "" where boto3 chooses."""
+    entry = s3_entry(config, bucket)
+    return entry.endpoint if entry else ""
+
+
+def find_route(routes: Iterable[Route], endpoint: str, target: S3Object) -> Route | None:
+    """The route that names this exact endpoint and bucket, and whose prefix holds the key."""
+    for route in routes:
+        if (route.endpoint, route.bucket) == (endpoint, target.bucket) and (
+            not route.prefix or paths.contains(route.prefix, target.key)
+        ):
+            return route
+    return None
+
+
+def name_on_mount(route: S3ReadMount | S3WriteMount, key: str) -> str:
+    """Where a key that `route` matches lies, relative to the route's root."""
+    return key[len(route.prefix.rstrip("/")) + 1 :] if route.prefix else key
+
+
+def is_plain_key(key: str) -> bool:
+    """Whether a key is the same name on a filesystem, and climbs nowhere even if decoded."""
+    decoded = unquote(key)
+    return not ("//" in key or "\\" in key or "\0" in decoded or _TRAVERSAL.search(decoded))

@@ -1,0 +1,1 @@
+"""Kubernetes access, task records and manifests, for the controller and the worker."""

@@ -1,0 +1,234 @@
+"""A task's state in the cluster: its status in a ConfigMap, and its payloads in Secrets."""
+
+import base64
+import gzip
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from datetime import UTC, datetime
+from typing import Self, TypeVar
+
+import structlog
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from tesferry import limits
+from tesferry.errors import ClusterError, quoted
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.planner_pb2 import Phase
+from tesferry.v1.stored_pb2 import Checkpoint, Chunks, Submission, TaskHead
+from tesferry.v1.task_pb2 import State
+from tesferry_kube import names
+from tesferry_kube.api import Api, Object
+from tesferry_kube.templates import merged
+
+M = TypeVar("M", bound=Message)
+log = structlog.get_logger()
+
+VERSION = 1
+HEADS = {names.ROLE: "task"}
+_KEY = "head.json"
+_TAG = "tesferry/chunks"
+_CHUNK_BYTES = limits.MIB // 2
+
+
+class Record:
+    """One task. `head` is as it was last read or written, and only `update` changes it."""
+
+    def __init__(self, api: Api, config_map: Object) -> None:
+        self.api = api
+        self._adopt(config_map)
+        self.task_id = self.head.status.task_id
+        self.owned = {names.OWNER: config_map["metadata"]["uid"]}
+
+    @classmethod
+    def find(cls, api: Api, task_id: str) -> Self | None:
+        found = api.get("ConfigMap", names.object_name("task", task_id))
+        return cls(api, found) if found and _is_head(found) else None
+
+    @classmethod
+    def require(cls, api: Api, task_id: str) -> Self:
+        if record := cls.find(api, task_id):
+            return record
+        raise _gone(task_id)
+
+    @classmethod
+    def each(cls, api: Api, config_maps: Iterable[Object]) -> Iterator[Self]:
+        """The tasks that this release can read."""
+        for config_map in config_maps:
+            try:
+                yield cls(api, config_map)
+            except ClusterError as error:
+                log.warning("skipping a task", cause=str(error))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.head.status.HasField("end_time")
+
+    def follow(self, every: int) -> Iterator[None]:
+        """Bring `head` up to date at each change, and `every` few seconds."""
+        for found in self.api.follow("ConfigMap", self._stored["metadata"]["name"], every):
+            self._adopt_if_same(found)
+            yield
+
+    def refresh(self) -> None:
+        self._adopt_if_same(self.api.get("ConfigMap", self._stored["metadata"]["name"]))
+
+    def update(self, change: Callable[[TaskHead], object]) -> None:
+        """Apply `change` to the latest head, again and again until no other writer interferes."""
+        while True:
+            head = deepcopy(self.head)
+            change(head)
+            if head == self.head:
+                return
+            if stored := self.api.replace(self._stored | {"data": _data(head)}):
+                self._adopt(stored)
+                return
+            self.refresh()
+
+    def own(self, manifest: Object) -> None:
+        """Create an object for this task. One of that name must already be this task's."""
+        kind, name = manifest["kind"], manifest["metadata"]["name"]
+        stamp: Object = {"metadata": {"labels": self.owned}}
+        if kind == "Job":
+            stamp["spec"] = {"template": deepcopy(stamp)}
+        if kind != "PersistentVolume":
+            head = {key: self._stored["metadata"][key] for key in ("name", "uid")}
+            owner = {"apiVersion": "v1", "kind": "ConfigMap", **head}
+            stamp["metadata"]["ownerReferences"] = [owner]
+        if self.api.create(merged(manifest, stamp)):
+            return
+        found = self.api.get(kind, name)
+        if not (found and self.owns(found)):
+            raise name_taken(kind, name, found)
+
+    def owns(self, found: Object) -> bool:
+        return bool(self.owned.items() <= found["metadata"].get("labels", {}).items())
+
+    def get_owned(self, kind: str, part: str) -> Object | None:
+        found = self.api.get(kind, names.object_name(part, self.task_id))
+        return found if found and self.owns(found) else None
+
+    def store(self, message: Message) -> Chunks:
+        """Put a message in new Secrets. It counts once a head points to them."""
+        tag = f"checkpoint{secrets.token_hex(4)}"
+        chunks, manifests = chunked(message, tag, self.task_id, self.api.namespace)
+        for manifest in manifests:
+            self.own(manifest)
+        return chunks
+
+    def discard(self, chunks: Chunks) -> None:
+        if chunks.tag:
+            self.api.delete_all("Secret", self.owned | {_TAG: chunks.tag})
+
+    def submission(self) -> Submission:
+        return self._load(lambda head: head.submission, Submission)
+
+    def checkpoint(self) -> Checkpoint:
+        return self._load(lambda head: head.checkpoint, Checkpoint)
+
+    def delete(self) -> None:
+        self.api.delete_all("Secret", self.owned)
+        self.api.delete("ConfigMap", self._stored["metadata"])
+
+    def _load(self, pointer: Callable[[TaskHead], Chunks], kind: type[M]) -> M:
+        while True:
+            chunks = pointer(self.head)
+            found = [self.get_owned("Secret", f"{chunks.tag}x{n}") for n in range(chunks.count)]
+            if all(found):
+                pieces = (base64.b64decode(each["data"]["chunk"]) for each in found if each)
+                return kind.FromString(gzip.decompress(b"".join(pieces)))
+            self.refresh()  # A worker deletes a checkpoint once it has stored the next.
+            if pointer(self.head) == chunks:
+                raise ClusterError(
+                    Reason.REASON_NOT_FOUND,
+                    f"the Secrets of task {quoted(self.task_id)} were deleted. Release it.",
+                )
+
+    def _adopt_if_same(self, found: Object | None) -> None:
+        if not found or found["metadata"]["uid"] != self.owned[names.OWNER]:
+            raise _gone(self.task_id)
+        self._adopt(found)
+
+    def _adopt(self, config_map: Object) -> None:
+        try:
+            text = config_map.get("data", {}).get(_KEY, "")
+            head = json_format.Parse(text, TaskHead(), ignore_unknown_fields=True)
+        except json_format.ParseError:
+            head = TaskHead()
+        if head.version != VERSION:
+            raise ClusterError(
+                Reason.REASON_UNSUPPORTED_VERSION,
+                f"ConfigMap {quoted(config_map['metadata']['name'])} is version {head.version}, "
+                f"and only version {VERSION} is read. Use the release that submitted its task.",
+            )
+        self._stored, self.head = config_map, head
+
+
+def end(head: TaskHead, state: State.ValueType) -> None:
+    """Make a head final, unless it is. A task that was asked to stop ends CANCELED."""
+    status = head.status
+    if status.HasField("end_time"):
+        return
+    if status.state == State.CANCELING:
+        state, head.status.keeps_workspace = State.CANCELED, False
+    status.state, status.phase, status.detail = state, Phase.PHASE_ENDED, ""
+    status.ClearField("waiting")
+    now = datetime.now(UTC)
+    status.end_time.FromDatetime(now)
+    status.expire_time.FromDatetime(now + head.record_ttl.ToTimedelta())
+
+
+def head_manifest(head: TaskHead, namespace: str) -> Object:
+    metadata = names.metadata("task", head.status.task_id, namespace)
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": _data(head)}
+
+
+def chunked(
+    message: Message, tag: str, task_id: str, namespace: str
+) -> tuple[Chunks, list[Object]]:
+    packed = gzip.compress(message.SerializeToString(deterministic=True), 6, mtime=0)
+    manifests = []
+    for number, start in enumerate(range(0, len(packed), _CHUNK_BYTES)):
+        metadata = names.metadata("record", task_id, namespace)
+        metadata["name"] = names.object_name(f"{tag}x{number}", task_id)
+        metadata["labels"][_TAG] = tag
+        manifests.append(secret_manifest(metadata, "chunk", packed[start : start + _CHUNK_BYTES]))
+    return Chunks(tag=tag, count=len(manifests)), manifests
+
+
+def secret_manifest(metadata: Object, key: str, value: bytes) -> Object:
+    data = {key: base64.b64encode(value).decode()}
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": metadata,
+        "immutable": True,
+        "data": data,
+    }
+
+
+def name_taken(kind: str, name: str, found: Object | None) -> ClusterError:
+    """The error for a name that another's object had a moment ago, and may still have."""
+    subject = f"{kind} {quoted(name)}"
+    if not found or "deletionTimestamp" in found["metadata"]:
+        return ClusterError(Reason.REASON_UNAVAILABLE, f"{subject} is being deleted. Try again.")
+    return ClusterError(
+        Reason.REASON_CONFLICT,
+        f"{subject} exists already, and is not this task's. Choose another task id.",
+    )
+
+
+def _is_head(config_map: Object) -> bool:
+    return bool(HEADS.items() <= config_map["metadata"].get("labels", {}).items())
+
+
+def _data(head: TaskHead) -> dict[str, str]:
+    return {_KEY: json_format.MessageToJson(head)}
+
+
+def _gone(task_id: str) -> ClusterError:
+    return ClusterError(
+        Reason.REASON_NOT_FOUND,
+        f"there is no task {quoted(task_id)}. It was never submitted, or has been released.",
+    )

@@ -1,0 +1,69 @@
+"""The transfer sidecar: the one container of a task that holds store credentials."""
+
+import json
+
+from google.protobuf.json_format import MessageToDict
+
+from tesferry.config import KEYS_FILE_VARIABLE
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry_kube import names
+from tesferry_kube.api import Object
+
+SOCKET = "unix:/tmp/transfer.sock"
+CONFIG_FILE = "config.json"
+ARGUMENTS = [
+    *("serve", "transfer", "--listen", SOCKET),
+    *("--config", f"/etc/tesferry/config/{CONFIG_FILE}"),
+    *("--grace", "1"),
+]
+
+
+def frozen_config(config: Config, plan: StoragePlan) -> bytes:
+    """The sidecar's config. It keeps the endpoints that the plan's routes were made for."""
+    frozen = Config(transfer=config.transfer, shared_volume=config.shared_volume)
+    for entry in config.generic_s3:
+        store = frozen.generic_s3.add()
+        store.CopyFrom(entry)
+        for name in ("key", "secret", "mounted_read", "mounted_write"):
+            store.ClearField(name)
+    frozen.transfer.workspace_roots[:] = [config.worker.work_dir]
+    frozen.transfer.mount_roots[:] = [route.root for route in plan.s3_read_mounts]
+    frozen.transfer.mount_roots.extend(route.root for route in plan.s3_write_mounts)
+    return json.dumps(MessageToDict(frozen)).encode()
+
+
+def config_mount(task_id: str) -> tuple[str, Object]:
+    return "/etc/tesferry/config", _secret(names.object_name("config", task_id), "")
+
+
+def store_access(config: Config) -> tuple[list[Object], dict[str, Object]]:
+    """The sidecar's variables, and its volume sources by mount path, as TESK's filer has them."""
+    given = config.kubernetes.sidecar
+    variables = {
+        KEYS_FILE_VARIABLE: "/etc/tesferry/keys/config.yaml",
+        "AWS_CONFIG_FILE": "/aws/config",
+        "AWS_SHARED_CREDENTIALS_FILE": "/aws/credentials",
+        "HOME": "/opt/home",
+    }
+    sources = {
+        "/etc/tesferry/keys": _secret(given.keys_secret, "tesferry-keys"),
+        "/aws": _secret(given.aws_secret, "aws-secret"),
+    }
+    if given.netrc_secret:
+        sources["/opt/home"] = _secret(given.netrc_secret, "")
+    if given.ftp_hosts:
+        variables["TESK_FTP_HOSTS"] = given.ftp_hosts
+    if given.transfer_claim and (base := config.shared_volume.container_base_path):
+        sources[base] = {"persistentVolumeClaim": {"claimName": given.transfer_claim}}
+    login = {"name": given.ftp_secret or "ftp-secret", "optional": not given.ftp_secret}
+    environment: list[Object] = [{"name": key, "value": value} for key, value in variables.items()]
+    environment += [
+        {"name": f"TESK_FTP_{key.upper()}", "valueFrom": {"secretKeyRef": login | {"key": key}}}
+        for key in ("username", "password")
+    ]
+    return environment, sources
+
+
+def _secret(name: str, default: str) -> Object:
+    return {"secret": {"secretName": name or default, "optional": not name}}

@@ -1,0 +1,212 @@
+"""The claims and volumes of one task, and the rules that they must meet on a cluster."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+
+from google.protobuf.json_format import ParseDict
+from google.protobuf.struct_pb2 import Struct
+
+from tesferry.documents.findings import Findings
+from tesferry.errors import quoted
+from tesferry.files import paths
+from tesferry.v1.config_pb2 import Config, StorageConfig
+from tesferry.v1.task_pb2 import Task
+from tesferry_kube import names
+from tesferry_kube.api import Object
+from tesferry_kube.storage_config import Storage, decode_storage
+from tesferry_kube.templates import merged, render, template_values
+
+_SECTION = "Kubernetes.Storage"
+_WRITABLE = {"ReadWriteOnce", "ReadWriteMany", "ReadWriteOncePod"}
+_MANY_NODES = {"ReadWriteMany", "ReadOnlyMany"}
+_VOLUME_METADATA = {"name", "labels", "annotations", "finalizers"}
+_NOT_A_SOURCE = set(
+    """accessModes capacity claimRef mountOptions nodeAffinity persistentVolumeReclaimPolicy
+    storageClassName volumeAttributesClassName volumeMode""".split()
+)
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The claim behind a volume of the config. With a `manifest`, the task creates and owns it."""
+
+    field: str
+    name: str
+    read_only: bool = False
+    manifest: Object | None = None
+
+    def source(self) -> Object:
+        return {"persistentVolumeClaim": {"claimName": self.name, "readOnly": self.read_only}}
+
+
+@dataclass(frozen=True)
+class TaskVolumes:
+    """`claims` is by volume name, and `mounts` are the sidecar's native VolumeMounts."""
+
+    workspace: str
+    claims: Mapping[str, Claim]
+    mounts: list[Object]
+    persistent_volumes: list[Object]
+
+
+def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
+    section, namespace = config.kubernetes.storage, config.kubernetes.jobs_namespace
+    values = template_values(task, config)
+
+    def rendered(key: str, templates: Iterable[Struct]) -> list[Object]:
+        return [
+            render(template, f"{_SECTION}.{key}[{index}]", values, findings)
+            for index, template in enumerate(templates)
+        ]
+
+    existing = rendered("volumes", section.volumes)
+    mounts = rendered("volumeMounts", section.volume_mounts)
+    templates = rendered("volumeClaimTemplates", section.volume_claim_templates)
+    persistent = rendered("persistentVolumeTemplates", section.persistent_volume_templates)
+    findings.check()
+    filled = {"volumes": existing, "volumeMounts": mounts, "volumeClaimTemplates": templates}
+    storage = decode_storage(ParseDict(filled, StorageConfig()))
+
+    claims = {
+        name: Claim(volume.field, volume.claim_name, volume.read_only)
+        for name, volume in storage.volumes.items()
+    }
+    for template in templates:
+        name = template["metadata"]["name"]
+        claims[name] = _owned_claim(claims[name], template, task.id, namespace, findings)
+    persistent = [
+        _persistent_volume(index, template, claims.values(), task.id, namespace, findings)
+        for index, template in enumerate(persistent)
+    ]
+    _check_workspace_is_private(storage, section.workspace_volume, task.id, findings)
+    if claims[section.workspace_volume].name == config.kubernetes.sidecar.transfer_claim:
+        findings.refuse(
+            "Kubernetes.Sidecar.TransferClaim",
+            "is the workspace claim, so `file:` URLs would reach other tasks' files. Use another.",
+        )
+    return TaskVolumes(section.workspace_volume, claims, mounts, persistent)
+
+
+def check_mount_paths(mounts: Iterable[Object], findings: Findings) -> None:
+    """A mount inside another would be reached through the outer one's route."""
+    for outer, inner in combinations(sorted(each["mountPath"] for each in mounts), 2):
+        if paths.contains(outer, inner):
+            findings.refuse(
+                f"{_SECTION}.volumeMounts",
+                f"the sidecar's mounts at {quoted(outer)} and {quoted(inner)} overlap. Move one, "
+                "or Worker.WorkDir.",
+            )
+
+
+def check_access_modes(
+    volumes: TaskVolumes,
+    config: Config,
+    modes: Mapping[str, list[str]],
+    bound: Iterable[str],
+    findings: Findings,
+) -> None:
+    """Check each volume that is in `modes` for its uses. Executors mount those in `bound`."""
+    written = {
+        entry.mounted_write.volume: "mounted outputs"
+        for entry in config.generic_s3
+        if entry.HasField("mounted_write") and not entry.disabled
+    } | {volumes.workspace: "the workspace"}
+    shared = dict.fromkeys(bound, "Stage: bind") | {volumes.workspace: "the workspace"}
+    for name, offered in modes.items():
+        claim = volumes.claims[name]
+        subject = f"claim {quoted(claim.name)}"
+        if name in written and (claim.read_only or not _WRITABLE.intersection(offered)):
+            findings.refuse(
+                claim.field,
+                f"{subject} is read-only ({', '.join(offered)}), so it cannot serve "
+                f"{written[name]}. Use a writable claim, such as ReadWriteMany.",
+            )
+        if name in shared and "ReadWriteOncePod" in offered:
+            findings.refuse(
+                claim.field,
+                f"{subject} is ReadWriteOncePod, but {shared[name]} needs it in worker and "
+                "executor Pods at once. Use ReadWriteOnce or ReadWriteMany.",
+            )
+
+
+def needs_one_node(volumes: TaskVolumes, modes: Mapping[str, list[str]], bound: set[str]) -> bool:
+    """Whether executors must be on the worker's node. They must if a mode is not known."""
+    return "ReadWriteMany" not in modes.get(volumes.workspace, ()) or any(
+        _MANY_NODES.isdisjoint(modes.get(name, ())) for name in bound
+    )
+
+
+def _owned_claim(
+    claim: Claim, template: Object, task_id: str, namespace: str, findings: Findings
+) -> Claim:
+    metadata, spec = template["metadata"], template.get("spec", {})
+    if metadata.get("namespace", namespace) != namespace:
+        findings.refuse(f"{claim.field}.metadata.namespace", "must be JobsNamespace. Omit it.")
+    if not spec.get("accessModes"):
+        findings.refuse(f"{claim.field}.spec.accessModes", "is missing. Give ReadWriteOnce.")
+    name = f"{names.task_name(task_id)}-{metadata['name']}"
+    ours = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": names.metadata("storage", task_id, namespace) | {"name": name},
+        "spec": {},
+    }
+    return Claim(claim.field, name, claim.read_only, merged(template, ours))
+
+
+def _persistent_volume(
+    index: int,
+    template: Object,
+    claims: Iterable[Claim],
+    task_id: str,
+    namespace: str,
+    findings: Findings,
+) -> Object:
+    """A PersistentVolume that only its own claim can bind."""
+    field = f"{_SECTION}.persistentVolumeTemplates[{index}]"
+    template = merged(template, {"metadata": {}, "spec": {}})
+    name, spec = str(template["metadata"].get("name", "")), template["spec"]
+    for key in sorted(template["metadata"].keys() - _VOLUME_METADATA):
+        findings.refuse(f"{field}.metadata.{key}", "is not a supported key. Remove it.")
+    if names.task_name(task_id) not in name:
+        findings.refuse(f"{field}.metadata.name", "must differ by task. Put {{.TaskId}} in it.")
+    if len(spec.keys() - _NOT_A_SOURCE) != 1:
+        findings.refuse(f"{field}.spec", "must have exactly one volume source, such as csi.")
+    users = [
+        claim.name
+        for claim in claims
+        if claim.manifest and claim.manifest["spec"].get("volumeName") == name
+    ]
+    if len(users) != 1:
+        findings.refuse(field, "must be the spec.volumeName of exactly one claim template.")
+        return template
+    reference = {"namespace": namespace, "name": users[0]}
+    given = merged({"claimRef": {}}, spec)["claimRef"]
+    if not isinstance(given, dict) or any(given.get(k, v) != v for k, v in reference.items()):
+        findings.refuse(f"{field}.spec.claimRef", "names another claim. Omit it.")
+    ours = {
+        "apiVersion": "v1",
+        "kind": "PersistentVolume",
+        "metadata": {"labels": names.labels("storage", task_id) | {names.NAMESPACE: namespace}},
+        "spec": {"claimRef": reference},
+    }
+    return merged(template, ours)
+
+
+def _check_workspace_is_private(
+    storage: Storage, workspace: str, task_id: str, findings: Findings
+) -> None:
+    """The task's folder is deleted in the end, so no other mount may show any of it."""
+    volume = storage.volumes[workspace]
+    for mount in storage.mounts:
+        view, folder = paths.normalise(mount.sub_path), f"/{task_id}"
+        is_same_claim = mount.volume is volume or (
+            volume.claim_name and mount.volume.claim_name == volume.claim_name
+        )
+        if is_same_claim and (paths.contains(view, folder) or paths.contains(folder, view)):
+            findings.refuse(
+                mount.field,
+                f"overlaps {quoted(task_id)}, this task's folder in the workspace claim. Give the "
+                "workspace a claim of its own.",
+            )

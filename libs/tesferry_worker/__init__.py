@@ -1,0 +1,1 @@
+"""One resumable task lifecycle, and the runtimes in which it runs executors."""

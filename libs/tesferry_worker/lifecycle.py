@@ -1,0 +1,226 @@
+"""The task lifecycle: plan, stage, execute, publish and verify, through the public API alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from tesferry import CanceledError, CancelToken, Client, TesferryError
+from tesferry.errors import describe
+from tesferry.outcomes import Outcome, Verification
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import State, Task
+from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+from tesferry_worker import task_log
+from tesferry_worker.checkpoints import CheckpointStore, checkpoint_of, restore
+from tesferry_worker.observer import Observer, Phase
+from tesferry_worker.runtimes.interface import ExecutorCanceledError, Runtime, Step
+
+
+class Worker:
+    """Runs one attempt at `task`, which comes from `task_log.new_attempt`, and fills in its log.
+
+    A worker uses only its caller's thread, so many can share one process and one client. Call
+    `run_remaining_phases`, or single phases, inside `attempt`. With `checkpoints`, a later worker
+    can continue after `restore_checkpoint`, and no executor ever starts twice.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        task: Task,
+        workspace: str,
+        *,
+        observer: Observer | None = None,
+        checkpoints: CheckpointStore | None = None,
+        cancel: CancelToken | None = None,
+    ) -> None:
+        self.task = task
+        self.workspace = workspace
+        self._client = client
+        self._observer = observer or Observer()
+        self._checkpoints = checkpoints
+        self._cancel = cancel or CancelToken()
+        self._log = task.logs[-1]
+        self._restored_proof: VerifyRequest | None = None
+        self._has_unverified_outputs = False
+
+    @property
+    def executor_failed(self) -> bool:
+        return any(
+            log.exit_code and not executor.ignore_error
+            for log, executor in zip(self._log.logs, self.task.executors, strict=False)
+        )
+
+    @property
+    def keeps_workspace(self) -> bool:
+        """After the attempt: whether the workspace may hold the only copy of wanted outputs."""
+        return self._has_unverified_outputs and self.task.state != State.CANCELED
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Give the task its final state: COMPLETE only if nothing inside raised or failed."""
+        try:
+            yield
+        except CanceledError:
+            state = State.CANCELED
+            self.note("The task was canceled.")
+        except TesferryError as error:
+            state = State.EXECUTOR_ERROR if self.executor_failed else State.SYSTEM_ERROR
+            self.note(*map(describe, error.failures))
+        else:
+            state = State.EXECUTOR_ERROR if self.executor_failed else State.COMPLETE
+        self.task.state = state
+        self._log.end_time = task_log.now()
+
+    def restore_checkpoint(self) -> None:
+        """Load what earlier workers finished, so that it is not done again."""
+        if self._checkpoints:
+            checkpoint = self._checkpoints.load()
+            restore(self.task, checkpoint)
+            self._restored_proof = checkpoint.proof if checkpoint.HasField("proof") else None
+
+    def run_remaining_phases(
+        self, plan: StoragePlan, runtime: Runtime, *, reset_workspace: bool = True
+    ) -> None:
+        """Stage, execute, publish and verify, skipping what the restored checkpoint has done.
+
+        Staging starts by deleting the workspace, so that files which an earlier task of this id
+        left cannot pass for outputs. Only a caller that has dealt with those may turn that off.
+        """
+        self._log.metadata["runtime"] = runtime.name
+        proof = self._restored_proof
+        if proof is None and not self._executors_begun:
+            if reset_workspace:
+                self._client.remove_workspace(self.task.id, self.workspace, cancel=self._cancel)
+            self.stage(plan)
+        self.execute(plan, runtime)
+        self._has_unverified_outputs = True
+        if proof is None:
+            self._save_checkpoint()
+            runtime.remove_executors()
+            proof = self.publish(plan)
+            self._save_checkpoint(proof)
+        self.verify(proof)
+
+    def plan(self, *, can_bind: bool = False) -> StoragePlan:
+        self._begin(Phase.PLANNING)
+        request = task_log.as_request(self.task)
+        plan = self._client.plan(request, can_bind=can_bind, cancel=self._cancel)
+        self.note(*plan.warnings)
+        return plan
+
+    def stage(self, plan: StoragePlan) -> None:
+        """Create the workspace and put every input in it."""
+        self._begin(Phase.STAGING)
+        staging = self._client.stage(
+            plan,
+            self.workspace,
+            watch=lambda response: self._observer.copied(response.progress),
+            cancel=self._cancel,
+        )
+        task_log.fill_types(self.task.inputs, staging.types)
+        self._check(staging)
+
+    def execute(self, plan: StoragePlan, runtime: Runtime) -> None:
+        """Run the executors that have no log yet, in order, until one fails."""
+        self.task.state = State.RUNNING
+        self._begin(Phase.EXECUTING, len(self.task.executors))
+        for index in range(len(self._log.logs), len(self.task.executors)):
+            if self.executor_failed:
+                return
+            self._cancel.check()
+            step = Step(
+                index,
+                self.task.executors[index],
+                plan,
+                self.workspace,
+                cancel=self._cancel,
+                was_begun=index < self._executors_begun,
+                mark_begun=partial(self._begin_executor, index),
+            )
+            self._observer.executing(step)
+            self._save_checkpoint()
+            try:
+                self._log.logs.append(runtime.run(step))
+            except ExecutorCanceledError as canceled:
+                self._log.logs.append(canceled.log)
+                raise
+            if code := self._log.logs[-1].exit_code:
+                ignored = ", which ignore_error allows" if step.executor.ignore_error else ""
+                self.note(f"{step.field}: exited with code {code}{ignored}.")
+
+    def publish(self, plan: StoragePlan) -> VerifyRequest:
+        """Publish what exists, and return the proof that `verify` needs.
+
+        A file's failure is logged and not raised: the other files are still to be verified, and
+        the proof's summary counts it, so the verifier fails the task.
+        """
+        self.task.state = State.RUNNING
+        self._has_unverified_outputs = True
+        self._begin(Phase.PUBLISHING)
+        publication = self._client.publish(
+            plan,
+            self.workspace,
+            executor_failed=self.executor_failed,
+            watch=lambda response: self._observer.copied(response.progress),
+            cancel=self._cancel,
+        )
+        task_log.fill_types(self.task.outputs, publication.types)
+        self.note(*publication.warnings)
+        self.note(*map(describe, publication.failures))
+        self._observer.published(publication)
+        return publication.proof
+
+    def verify(self, proof: VerifyRequest) -> None:
+        """Wait for the bucket. However the wait ends, the files verified by then are logged."""
+        self._begin(Phase.VERIFYING, len(proof.receipts))
+        so_far = Verification()
+
+        def watch(response: VerifyResponse) -> None:
+            so_far.record(response)
+            self._observer.verified(so_far.verified_count, response)
+
+        try:
+            verification = self._client.verify(proof, watch=watch, cancel=self._cancel)
+        finally:
+            del self._log.outputs[:]
+            self._log.outputs.extend(so_far.outputs)
+        self._check(verification)
+        self._has_unverified_outputs = False
+
+    def clear_mounts(self, plan: StoragePlan) -> None:
+        """Delete the parts of the workspace that executors will see."""
+        for mount in plan.mounts:
+            path = self.workspace + mount.path
+            self._client.remove_workspace(self.task.id, path, cancel=self._cancel)
+
+    def remove_workspace(self) -> None:
+        """Delete the workspace, even after a cancel. A failure is logged, and changes no state."""
+        try:
+            self._client.remove_workspace(self.task.id, self.workspace)
+        except TesferryError as error:
+            self.note(f"The workspace could not be removed: {error}")
+
+    def note(self, *lines: str) -> None:
+        """Add to the task's `system_logs`."""
+        task_log.add_system_logs(self.task, lines)
+
+    @property
+    def _executors_begun(self) -> int:
+        return self._checkpoints.executors_begun if self._checkpoints else 0
+
+    def _begin_executor(self, index: int) -> None:
+        if self._checkpoints:
+            self._checkpoints.begin_executor(index)
+
+    def _save_checkpoint(self, proof: VerifyRequest | None = None) -> None:
+        if self._checkpoints:
+            self._checkpoints.save(checkpoint_of(self.task, proof))
+
+    def _begin(self, phase: Phase, total: int = 0) -> None:
+        self._cancel.check()
+        self._observer.began(phase, total)
+
+    def _check(self, outcome: Outcome) -> None:
+        self.note(*outcome.warnings)
+        outcome.check()

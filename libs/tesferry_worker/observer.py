@@ -1,0 +1,82 @@
+"""Progress reports from a worker, and the observer that logs them."""
+
+import time
+from enum import StrEnum
+
+import structlog
+
+from tesferry.outcomes import Publication
+from tesferry.v1.transfer_pb2 import Progress
+from tesferry.v1.verifier_pb2 import VerifyResponse
+from tesferry_worker.runtimes.interface import Step
+
+log = structlog.get_logger()
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Phase(StrEnum):
+    PLANNING = "planning"
+    STAGING = "staging"
+    EXECUTING = "executing"
+    PUBLISHING = "publishing"
+    VERIFYING = "verifying"
+
+
+class Observer:
+    """Is told what a worker does, on the worker's thread. Each method does nothing by default."""
+
+    def began(self, phase: Phase, total: int) -> None:
+        """A phase began, with this many executors or receipts; 0 if its size is not known."""
+
+    def copied(self, progress: Progress) -> None:
+        """The totals of staging or publishing so far."""
+
+    def executing(self, step: Step) -> None:
+        """An executor is about to start. Those before it are in the task's log."""
+
+    def published(self, publication: Publication) -> None:
+        """Publishing has ended, whether or not some files failed."""
+
+    def verified(self, count: int, response: VerifyResponse) -> None:
+        """The verifier answered, and has now verified `count` files."""
+
+
+class LogObserver(Observer):
+    """Logs each phase, and now and then how far it is."""
+
+    def __init__(self) -> None:
+        self._next_line = 0.0
+
+    def began(self, phase: Phase, total: int) -> None:
+        log.info("phase began", phase=phase.value)
+        # The first thing that the verifier waits for is news; the first bytes copied are not.
+        self._next_line = time.monotonic() + (phase != Phase.VERIFYING) * _SECONDS_BETWEEN_LINES
+
+    def copied(self, progress: Progress) -> None:
+        if self._line_is_due():
+            log.info(
+                "copying",
+                files_done=progress.files_done,
+                files_found=progress.files_found,
+                bytes_moved=progress.bytes_moved,
+            )
+
+    def executing(self, step: Step) -> None:
+        log.info("starting an executor", executor=step.index)
+
+    def verified(self, count: int, response: VerifyResponse) -> None:
+        for warning in response.warnings:
+            log.warning("the verifier warns", warning=warning)
+        if response.waiting.count and self._line_is_due():
+            log.info(
+                "waiting for the bucket",
+                verified=count,
+                waiting=response.waiting.count,
+                files=[{"url": file.url, "seen": file.seen} for file in response.waiting.files],
+            )
+
+    def _line_is_due(self) -> bool:
+        if due := time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+        return due

@@ -1,0 +1,1 @@
+"""The worker of a submitted task, as it runs in a Pod."""

@@ -1,0 +1,118 @@
+"""What the runtimes that start a process on this machine share."""
+
+import os
+import signal
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from tesferry import CancelToken
+from tesferry.errors import from_os_error
+from tesferry.files import paths
+from tesferry.files.rooted import Root
+from tesferry.v1.task_pb2 import ExecutorLog
+from tesferry_worker import task_log
+from tesferry_worker.runtimes.interface import ExecutorCanceledError, Step
+from tesferry_worker.runtimes.streams import Streams, naming_field
+
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_POLL_SECONDS = 0.25
+_STOP_SECONDS = 5
+_PROBE_SECONDS = 20
+
+
+class HostRuntime(ABC):
+    """Opens an executor's streams, lets a subclass start it, and writes its log."""
+
+    def run(self, step: Step) -> ExecutorLog:
+        if step.was_begun:
+            raise step.lost()
+        step.mark_begun()
+        log = ExecutorLog(start_time=task_log.now())
+        stopped = None
+        with Root(step.workspace, seen_as=["/"]) as workspace, Streams(step, workspace) as streams:
+            try:
+                log.exit_code = self._execute(step, workspace, streams)
+            except ExecutorCanceledError as canceled:
+                stopped = canceled
+                log.MergeFrom(stopped.log)
+            except OSError as error:
+                cause = from_os_error(error, error.filename or "")
+                raise step.refusal(f"could not be started: {cause}") from None
+            log.stdout, log.stderr = streams.tails()
+        log.end_time = task_log.now()
+        if stopped:
+            raise ExecutorCanceledError(log)
+        return log
+
+    def remove_executors(self) -> None:  # noqa: B027
+        """`run` leaves nothing behind."""
+
+    @abstractmethod
+    def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
+        """The executor's exit code."""
+
+
+def workdir_of(step: Step) -> str:
+    return paths.normalise(step.executor.workdir)
+
+
+def make_workdir(step: Step, workspace: Root) -> str:
+    """Create the workdir in the workspace, and return where it is on this machine."""
+    with naming_field(step, "workdir"):
+        workspace.make_directory(workdir_of(step), 0o777)
+        with workspace.locate(workdir_of(step)) as place:
+            return paths.join(workspace.path, place.path)
+
+
+def supervise(command: Sequence[str], streams: Streams, cancel: CancelToken, **options: Any) -> int:
+    """Run a command in a process group of its own, which ends with it. Returns its exit code."""
+    cancel.check()
+    process = subprocess.Popen(
+        command,
+        stdin=streams.stdin,
+        stdout=streams.stdout.fd,
+        stderr=streams.stderr.fd,
+        start_new_session=True,
+        **options,
+    )
+    try:
+        while not cancel.is_canceled:
+            with suppress(subprocess.TimeoutExpired):
+                return _shell_exit_code(process.wait(_POLL_SECONDS))
+        signal_group(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        process.kill()
+        raise ExecutorCanceledError(ExecutorLog(exit_code=_shell_exit_code(process.wait())))
+    finally:
+        signal_group(process.pid, signal.SIGKILL)
+
+
+def probe(command: Sequence[str]) -> str:
+    """Why a trial command does not work, or "" if it does."""
+    try:
+        trial = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PROBE_SECONDS
+        )
+    except FileNotFoundError:
+        return f"{command[0]} is not installed"
+    except (OSError, subprocess.TimeoutExpired):
+        return f"{command[0]} does not answer"
+    return f"{command[0]} fails: {last_line(trial.stderr)}" if trial.returncode else ""
+
+
+def last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _shell_exit_code(code: int) -> int:
+    """subprocess gives death by a signal as the signal's number, negated."""
+    return code if code >= 0 else 128 - code
+
+
+def signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)

@@ -1,0 +1,79 @@
+"""What a worker asks of a runtime."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+from tesferry import CanceledError, CancelToken, TesferryError
+from tesferry.files import paths
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import Executor, ExecutorLog
+
+TAIL_BYTES = 10 * 1024
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One executor of a task whose inputs are staged in `workspace`."""
+
+    index: int
+    executor: Executor
+    plan: StoragePlan
+    workspace: str
+    cancel: CancelToken = dataclasses.field(default_factory=CancelToken)
+    was_begun: bool = False
+    """An earlier worker started it. Give the result of that run or fail; never start it again."""
+    mark_begun: Callable[[], None] = lambda: None
+    """Call this just before starting it. From then on, no other worker will start it."""
+
+    @property
+    def field(self) -> str:
+        return f"executors[{self.index}]"
+
+    @property
+    def sinks(self) -> list[str]:
+        """Where stdout and stderr go. Either may name the other."""
+        named = {
+            f"/dev/{stream}": paths.normalise(getattr(self.executor, stream) or f"/dev/{stream}")
+            for stream in ("stdout", "stderr")
+        }
+        return [named.get(path, path) for path in named.values()]
+
+    def refusal(self, message: str, key: str = "") -> TesferryError:
+        """The error for an executor that the runtime could not start, through no exit code."""
+        field = f"{self.field}.{key}" if key else self.field
+        return TesferryError(Reason.REASON_REJECTED, message, field=field)
+
+    def lost(self) -> TesferryError:
+        """The error for an executor that `was_begun`, and whose result cannot be had."""
+        return self.refusal("was stopped, because its worker was lost before it had ended.")
+
+
+class Runtime(Protocol):
+    name: str
+    can_bind: bool
+    """Whether it mounts `StoragePlan.binds`. If not, the planner has every input copied."""
+    notice: str
+    """What a task's author should know about it, for `system_logs`."""
+
+    def run(self, step: Step) -> ExecutorLog:
+        """Run one executor to its end, leaving none of its processes behind.
+
+        The log has the exit code, which is NOT_FOUND for a command that does not exist, and the
+        last TAIL_BYTES of each stream. A fault of the runtime or the image raises TesferryError.
+        If `step.cancel` is canceled, it stops the executor and raises CanceledError.
+        """
+
+    def remove_executors(self) -> None:
+        """Remove what is left of the task's executors, so that none can write to the workspace."""
+
+
+class ExecutorCanceledError(CanceledError):
+    """A running executor was stopped. `log` is what it had done by then."""
+
+    def __init__(self, log: ExecutorLog) -> None:
+        super().__init__()
+        self.log = log

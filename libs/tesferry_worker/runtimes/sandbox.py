@@ -1,0 +1,128 @@
+"""Executors in a bubblewrap sandbox: the host's tools, and the task's paths as it wrote them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Set
+
+from tesferry import TesferryError
+from tesferry.files import paths
+from tesferry.files.rooted import Root
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_worker.runtimes import host
+from tesferry_worker.runtimes.host_mounts import host_mounts, is_mounted
+from tesferry_worker.runtimes.interface import NOT_EXECUTABLE, NOT_FOUND, Step
+from tesferry_worker.runtimes.streams import Streams
+
+_TOOLS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# What programs need of /etc in order to start. The rest may hold the host's secrets.
+_SETTINGS = tuple(
+    f"/etc/{name}"
+    for name in "alternatives group ld.so.cache localtime nsswitch.conf os-release passwd".split()
+)
+_HIDDEN = ("/usr/etc", "/usr/local/etc")
+_NOBODY = "65534"
+_MOST_ARGUMENTS = 8990  # bubblewrap takes 9000, and a few are added after the count.
+
+
+class SandboxRuntime(host.HostRuntime):
+    name = "sandbox"
+    can_bind = True
+    notice = "The sandbox runtime ignores `image` and runs host tools, without a network."
+
+    def __init__(self) -> None:
+        self._isolation = [
+            shutil.which("bwrap") or "bwrap",
+            *("--unshare-all", "--die-with-parent", "--cap-drop", "ALL"),
+            *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--tmpfs", "/var/tmp"),
+        ]
+        if os.geteuid() == 0:  # Tools such as tar expect root to have the powers just dropped.
+            self._isolation += ["--unshare-user", "--uid", _NOBODY, "--gid", _NOBODY]
+        if problem := host.probe([*self._isolation, *_host_view(set()), "/bin/sh", "-c", ":"]):
+            raise TesferryError(
+                Reason.REASON_NOT_CONFIGURED,
+                f"the sandbox runtime does not work here: {problem}. Install bubblewrap and "
+                "allow user namespaces, or choose another --runtime.",
+            )
+
+    def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
+        environment = {"PATH": host.SYSTEM_PATH, "HOME": "/tmp", **step.executor.env}
+        options = list(_filesystem(step, workspace))
+        for name, value in (environment | {"TES_WORK_DIR": "/"}).items():
+            options += ["--setenv", name, value]
+        if len(self._isolation) + len(options) + len(step.executor.command) >= _MOST_ARGUMENTS:
+            raise step.refusal(
+                "has more mounts and arguments than bubblewrap takes. List the inputs' directory "
+                "in `volumes`, so that one mount covers them."
+            )
+        with tempfile.TemporaryFile() as status, tempfile.TemporaryFile(buffering=0) as hosts:
+            os.pwrite(hosts.fileno(), b"127.0.0.1 localhost\n", 0)
+            options = ["--file", str(hosts.fileno()), "/etc/hosts", *options]
+            report = ("--json-status-fd", str(status.fileno()))
+            command = [*self._isolation, *options, *report, "--", *step.executor.command]
+            # The task's variables go in as options: LD_PRELOAD must not reach bubblewrap itself.
+            code = host.supervise(
+                command, streams, step.cancel, env={}, pass_fds=[status.fileno(), hosts.fileno()]
+            )
+            status.seek(0)
+            if b'"exit-code"' in status.read():  # Written only if the command really started.
+                return code
+        complaint = host.last_line(streams.stderr.tail())
+        if complaint.startswith("bwrap: execvp "):
+            return NOT_FOUND if complaint.endswith("No such file or directory") else NOT_EXECUTABLE
+        raise step.refusal(f"the sandbox failed with code {code}: {complaint}")
+
+
+def _filesystem(step: Step, workspace: Root) -> Iterator[str]:
+    plan, workdir = step.plan, host.workdir_of(step)
+    mounts = [
+        mount._replace(target=_through_host_links(mount.target))
+        for mount in host_mounts(plan, workspace)
+    ]
+    private = [workspace.path, *_HIDDEN, os.path.expanduser("~")]
+    private += [route.root for route in plan.s3_read_mounts]
+    private += [route.root for route in plan.s3_write_mounts]
+    left_out = {*map(os.path.realpath, private), *(mount.target for mount in mounts)}
+    own_workdir = _through_host_links(workdir)
+    if not os.path.isdir(own_workdir):
+        left_out.add(own_workdir)
+    yield from _host_view(left_out)
+    if is_mounted(plan, workdir):
+        host.make_workdir(step, workspace)
+    else:
+        yield from ("--dir", own_workdir)
+    for mount in mounts:
+        yield from ("--ro-bind" if mount.read_only else "--bind", mount.source, mount.target)
+    yield from ("--chdir", workdir)
+
+
+def _through_host_links(path: str) -> str:
+    """Where a container path really is, given that /bin and its like may be links."""
+    if not any(paths.contains(tools, path) for tools in _TOOLS):
+        return path
+    parent, name = os.path.split(path)
+    return paths.join(os.path.realpath(parent), name)
+
+
+def _host_view(left_out: Set[str]) -> Iterator[str]:
+    """Options that show the host's tools read-only, with a gap at each `left_out` path.
+
+    Nothing can be created in a read-only directory, so one that has a gap is rebuilt in the
+    sandbox's own root, entry by entry.
+    """
+    rebuilt = {parent for path in left_out for parent in paths.parents(path)}
+
+    def show(path: str) -> Iterator[str]:
+        if path in left_out or not os.path.lexists(path):
+            return
+        if os.path.islink(path) and path not in _SETTINGS:
+            yield from ("--symlink", os.readlink(path), path)
+        elif path in rebuilt and os.path.isdir(path):
+            yield from ("--dir", path)
+            for name in os.listdir(path):
+                yield from show(f"{path}/{name}")
+        else:
+            yield from ("--ro-bind-try", path, path)
+
+    for path in (*_TOOLS, *_SETTINGS):
+        yield from show(path)

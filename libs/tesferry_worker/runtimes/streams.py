@@ -1,0 +1,148 @@
+"""An executor's stdin, stdout and stderr: files of the workspace, and bounded tails."""
+
+import os
+import shutil
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from io import FileIO
+from selectors import EVENT_READ, DefaultSelector
+from typing import Self
+
+from tesferry import StorageError
+from tesferry.errors import from_os_error, quoted
+from tesferry.files import paths
+from tesferry.files.rooted import Root
+from tesferry_worker.runtimes.host_mounts import open_as_executor
+from tesferry_worker.runtimes.interface import TAIL_BYTES, Step
+
+_NULL = "/dev/null"
+_LARGEST_PIPE = 1 << 20
+
+
+@contextmanager
+def naming_field(step: Step, key: str) -> Iterator[None]:
+    """Name the executor's field, and the path in it, in any filesystem error."""
+    try:
+        yield
+    except (OSError, StorageError) as error:
+        cause = from_os_error(error) if isinstance(error, OSError) else error
+        raise StorageError(
+            cause.reason,
+            f"{quoted(getattr(step.executor, key))}: {cause}",
+            field=f"{step.field}.{key}",
+        ) from None
+
+
+class Sink:
+    """A pipe whose bytes go to a file, if there is one, and whose end is kept.
+
+    The executor never gets the file itself: `> /dev/stdout` would open it anew and truncate it.
+    """
+
+    def __init__(self, file: int | None) -> None:
+        source, self.fd = os.pipe()
+        self._tail = b""
+        self._error: OSError | None = None
+        self._reader = threading.Thread(target=self._pump, args=(source, file), daemon=True)
+        self._reader.start()
+
+    def tail(self) -> bytes:
+        """Call it once the executor has ended. Raises OSError if the file is not whole."""
+        self.close()
+        if self._error:
+            raise self._error
+        return self._tail
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+            self._reader.join()
+
+    def _pump(self, source: int, file: int | None) -> None:
+        try:
+            with (
+                open(source, "rb", buffering=0) as pipe,
+                open(os.devnull if file is None else file, "wb") as destination,
+            ):
+                for chunk in self._chunks(pipe):
+                    self._tail = (self._tail + chunk)[-TAIL_BYTES:]
+                    destination.write(chunk)
+                    destination.flush()
+        except OSError as error:
+            self._error = error
+
+    def _chunks(self, pipe: FileIO) -> Iterator[bytes]:
+        """Ends after `close` even if a daemon that left the executor's group holds the pipe."""
+        with DefaultSelector() as selector:
+            selector.register(pipe, EVENT_READ)
+            is_last = False
+            while not is_last:
+                is_last = self.fd < 0
+                if selector.select(0 if is_last else 0.1):
+                    if not (chunk := pipe.read(_LARGEST_PIPE)):
+                        return
+                    yield chunk
+
+
+class Streams:
+    """Opened through the workspace's root, since an earlier executor may have planted links."""
+
+    def __init__(self, step: Step, workspace: Root) -> None:
+        self._step = step
+        self._workspace = workspace
+        executor = step.executor
+        self._targets = step.sinks
+        with ExitStack() as self._opened:
+            with naming_field(step, "stdin"):
+                self.stdin = self._open_source(paths.normalise(executor.stdin or _NULL))
+            with naming_field(step, "stdout"):
+                self.stdout = self.stderr = self._open_sink(self._targets[0])
+            if self._targets[1] != self._targets[0]:
+                with naming_field(step, "stderr"):
+                    self.stderr = self._open_sink(self._targets[1])
+            self._opened = self._opened.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._opened.close()
+
+    def tails(self) -> list[str]:
+        """The end of stdout and of stderr. Call it once the executor has ended."""
+        tails = []
+        for key, target in zip(("stdout", "stderr"), self._targets, strict=True):
+            with naming_field(self._step, key):
+                tail = getattr(self, key).tail()
+            tails.append("" if target == _NULL else tail.decode(errors="replace"))
+        return tails
+
+    def _open_sink(self, path: str) -> Sink:
+        file = None  # Even /dev/null gets a pipe: a runtime's own complaint arrives there.
+        if path not in (_NULL, "/dev/stdout", "/dev/stderr"):
+            self._workspace.make_directory(path.rpartition("/")[0], 0o777)
+            file = self._workspace.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        return self._opened.enter_context(closing(Sink(file)))
+
+    def _open_source(self, path: str) -> int:
+        if path in (_NULL, "/dev/stdin"):
+            return subprocess.DEVNULL
+        file, is_bound = open_as_executor(self._step.plan, self._workspace, path)
+        fd = _piped(file) if is_bound else file
+        self._opened.callback(os.close, fd)
+        return fd
+
+
+def _piped(fd: int) -> int:
+    """A pipe of a file's bytes. Given the file, a process could reopen it to write, by /proc."""
+    outlet, inlet = os.pipe()
+
+    def copy() -> None:
+        with suppress(BrokenPipeError), open(fd, "rb") as file, open(inlet, "wb") as pipe:
+            shutil.copyfileobj(file, pipe)
+
+    threading.Thread(target=copy, daemon=True).start()
+    return outlet

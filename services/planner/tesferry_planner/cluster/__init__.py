@@ -1,1 +1,0 @@
-"""Runs tasks on Kubernetes. Only `api` imports its client, and manifests are plain data."""

@@ -1,0 +1,1 @@
+"""Runs submitted tasks on Kubernetes."""

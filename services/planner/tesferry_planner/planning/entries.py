@@ -1,0 +1,153 @@
+"""A task's inputs and outputs: checked, normalised, and with duplicates merged."""
+
+from collections.abc import Sequence
+
+from tesferry import limits
+from tesferry.documents.findings import Findings
+from tesferry.errors import InvalidError, quoted
+from tesferry.files import paths, patterns
+from tesferry.storage import urls
+from tesferry.v1.config_pb2 import SharedVolume
+from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
+from tesferry.v1.task_pb2 import DIRECTORY, FILE, FILE_TYPE_UNSPECIFIED, Input, Output, Task
+from tesferry_planner.planning.locations import check_url, container_path
+
+HTTP_SCHEMES = ("http", "https")
+
+
+def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
+    positions: dict[str, int] = {}
+    for index, given in enumerate(task.inputs):
+        entry = _input(index, given, shared, findings)
+        if not (path := entry.path):
+            continue
+        if path not in positions:
+            positions[path] = len(positions)
+            plan.inputs.append(entry)
+            continue
+        first = plan.inputs[positions[path]]
+        if (urls.identity(first.url), first.content) == (urls.identity(entry.url), entry.content):
+            _merge("inputs", first, entry, findings)
+        else:
+            findings.refuse(
+                f"inputs[{index}].path",
+                f"{quoted(path)} is also the path of inputs[{first.index}], which has another "
+                "source. Give each its own path.",
+            )
+
+
+def plan_outputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
+    positions: dict[tuple[str, str, str], int] = {}
+    spare_patterns = limits.TASK_ENTRIES
+    for index, given in enumerate(task.outputs):
+        entry = _output(index, given, shared, findings)
+        if entry.path_prefix:
+            spare_patterns -= _check_pattern(entry, given.path, findings)
+        if spare_patterns < 0:
+            findings.exceed(
+                "outputs",
+                f"their braces give more than {limits.TASK_ENTRIES} patterns in all. Use *.",
+            )
+            break
+        key = (entry.path, entry.path_prefix, urls.identity(entry.url))
+        if key in positions:
+            _merge("outputs", plan.outputs[positions[key]], entry, findings)
+        elif entry.path:
+            positions[key] = len(positions)
+            plan.outputs.append(entry)
+    _check_destinations(plan.outputs, findings)
+
+
+def _input(index: int, given: Input, shared: SharedVolume, findings: Findings) -> PlannedInput:
+    field = f"inputs[{index}]"
+    path = container_path(f"{field}.path", given.path, findings)
+    url, content = given.url, given.content
+    if content or (given.HasField("content") and not url):
+        if len(content.encode()) > limits.CONTENT_BYTES:
+            findings.exceed(
+                f"{field}.content",
+                f"is larger than {limits.CONTENT_BYTES // limits.MIB} MiB. Store the file, and "
+                "give its URL instead.",
+            )
+        return PlannedInput(index=index, path=path, content=content, type=given.type)
+    check_url(f"{field}.url", url, shared, findings, is_input=True)
+    if given.type == DIRECTORY and urls.scheme(url) in HTTP_SCHEMES:
+        findings.refuse(
+            f"{field}.type", "HTTP cannot list a directory. Give each file as its own input."
+        )
+    return PlannedInput(index=index, path=path, url=url, type=given.type)
+
+
+def _output(index: int, given: Output, shared: SharedVolume, findings: Findings) -> PlannedOutput:
+    field = f"outputs[{index}]"
+    is_pattern = bool(given.path_prefix) and patterns.has_wildcard(given.path)
+    path = container_path(f"{field}.path", given.path, findings, pattern=is_pattern)
+    check_url(f"{field}.url", given.url, shared, findings, is_input=False)
+    entry = PlannedOutput(index=index, path=path, url=given.url, type=given.type)
+    if path and given.path.endswith("/"):
+        entry.type = DIRECTORY
+        if given.type == FILE:
+            findings.refuse(
+                f"{field}.path",
+                f"{quoted(given.path)} ends in a slash, but its type is FILE. Remove the slash, "
+                "or set the type to DIRECTORY.",
+            )
+    if path and is_pattern:
+        entry.path_prefix = container_path(f"{field}.path_prefix", given.path_prefix, findings)
+    return entry
+
+
+def _check_pattern(entry: PlannedOutput, written: str, findings: Findings) -> int:
+    """Returns the number of patterns that its braces give."""
+    field = f"outputs[{entry.index}]"
+    try:
+        alternatives = patterns.alternatives(written)
+    except InvalidError as error:
+        findings.exceed(f"{field}.path", str(error))
+        return limits.BRACE_ALTERNATIVES
+    # After a wildcard, `..` could lead out of the mount, and cannot be resolved as text.
+    start = len(patterns.literal_root(written))
+    root = patterns.literal_root(entry.path)
+    if any(".." in each[start:].replace("\\", "").split("/") for each in alternatives):
+        findings.refuse(
+            f"{field}.path", f"{quoted(written)} has `..` in or after a wildcard. Remove it."
+        )
+    elif root != "/" and not paths.contains(entry.path_prefix, root):
+        findings.refuse(
+            f"{field}.path_prefix",
+            f"{quoted(entry.path_prefix)} does not hold every match of {quoted(entry.path)}. Use "
+            f"{quoted(root)} or a directory above it.",
+        )
+    return len(alternatives)
+
+
+def _merge(
+    kind: str,
+    first: PlannedInput | PlannedOutput,
+    repeat: PlannedInput | PlannedOutput,
+    findings: Findings,
+) -> None:
+    # DIRECTORY outranks FILE, which engines send for both, and FILE outranks no type.
+    types = (first.type, repeat.type)
+    first.type = next((each for each in (DIRECTORY, FILE) if each in types), FILE_TYPE_UNSPECIFIED)
+    findings.warn(
+        f"{kind}[{repeat.index}]", f"repeats {kind}[{first.index}], and is merged with it."
+    )
+
+
+def _check_destinations(outputs: Sequence[PlannedOutput], findings: Findings) -> None:
+    """Directories and patterns may share a URL: whether their files collide is known only later."""
+    positions: dict[str, int] = {}
+    for position, entry in enumerate(outputs):
+        destination = entry.url
+        if entry.path_prefix or entry.type == DIRECTORY or not destination:
+            continue
+        if urls.names_directory(destination):
+            destination = urls.child(destination, entry.path.rpartition("/")[2])
+        first = outputs[positions.setdefault(urls.identity(destination), position)]
+        if first.path != entry.path:
+            findings.refuse(
+                f"outputs[{entry.index}].url",
+                f"is also the destination of outputs[{first.index}], which has another path. Give "
+                "each its own URL.",
+            )

@@ -1,0 +1,201 @@
+"""The config's mounted reads and writes, resolved to the mounts that serve them."""
+
+from dataclasses import dataclass, field
+from datetime import timedelta
+from itertools import combinations
+
+from tesferry.documents.findings import Findings
+from tesferry.errors import quoted
+from tesferry.files import paths
+from tesferry.storage.routes import endpoint_of, is_plain_key
+from tesferry.v1.config_pb2 import (
+    Config,
+    GenericS3,
+    MountedRead,
+    MountedWrite,
+    PublishMode,
+    StageMode,
+    VerifyLevel,
+)
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
+from tesferry_kube.storage_config import Storage, VolumeMount, decode_storage, unknown_volume
+
+_DEFAULT_TIMEOUT = timedelta(hours=3)
+
+
+@dataclass
+class Routes:
+    """The routes that can apply. A bucket has at most one of each kind."""
+
+    reads: list[S3ReadMount] = field(default_factory=list)
+    writes: list[S3WriteMount] = field(default_factory=list)
+    read_mounts: dict[str, VolumeMount] = field(default_factory=dict)  # By bucket.
+
+
+def resolve_routes(config: Config, findings: Findings) -> Routes:
+    storage = decode_storage(config.kubernetes.storage)
+    routes = Routes()
+    written: dict[str, VolumeMount] = {}
+    for where, entry, setting in _settings(config, findings):
+        if not (mount := _select_mount(where, setting, storage, findings)):
+            continue
+        prefix = _prefix(where, setting.prefix, findings)
+        if isinstance(setting, MountedWrite):
+            _check_write(where, setting, mount, findings)
+            written[where] = mount
+        if endpoint_of(config, entry.bucket) != entry.endpoint:
+            findings.warn(
+                where,
+                f"never applies, because an earlier entry serves bucket {quoted(entry.bucket)} "
+                "from another endpoint. Disable one of the two.",
+            )
+        elif isinstance(setting, MountedRead):
+            routes.reads.append(_read_route(entry, prefix, mount))
+            routes.read_mounts[entry.bucket] = mount
+        else:
+            routes.writes.append(_write_route(entry, prefix, mount))
+    _check_overlaps(written, findings)
+    return routes
+
+
+def _settings(
+    config: Config, findings: Findings
+) -> list[tuple[str, GenericS3, MountedRead | MountedWrite]]:
+    found = []
+    first: dict[tuple[str, str, str], str] = {}
+    for index, entry in enumerate(config.generic_s3):
+        for name, key in (("mounted_read", "MountedRead"), ("mounted_write", "MountedWrite")):
+            if entry.disabled or not entry.HasField(name):  # type: ignore[arg-type]
+                continue
+            where = f"GenericS3[{index}].{key}"
+            earlier = first.setdefault((key, entry.endpoint, entry.bucket), where)
+            if not entry.bucket:
+                findings.refuse(
+                    where, "needs a bucket. Set Bucket to the one that the mount shows."
+                )
+            elif earlier != where:
+                findings.refuse(where, f"has the endpoint and bucket of {earlier}. Keep one.")
+            else:
+                found.append((where, entry, getattr(entry, name)))
+    return found
+
+
+def _select_mount(
+    where: str, setting: MountedRead | MountedWrite, storage: Storage, findings: Findings
+) -> VolumeMount | None:
+    if setting.volume not in storage.volumes:
+        findings.refuse(f"{where}.Volume", unknown_volume(setting.volume, storage.volumes))
+        return None
+    name = quoted(setting.volume)
+    mounts = [mount for mount in storage.mounts if mount.volume.name == setting.volume]
+    if not mounts:
+        findings.refuse(
+            f"{where}.Volume", f"{name} is not mounted. Add it to Kubernetes.Storage.volumeMounts."
+        )
+        return None
+    static = [mount for mount in mounts if not mount.sub_path_expr]
+    if setting.HasField("sub_path"):
+        mounts = [mount for mount in static if mount.sub_path == setting.sub_path]
+    if len(mounts) != 1:
+        findings.refuse(f"{where}.SubPath", _not_one_mount(setting, len(mounts), static))
+        return None
+    if "{{" in mounts[0].mount_path:
+        findings.refuse(
+            f"{mounts[0].field}.mountPath",
+            f"is the root of {where}, so it cannot be a template. Give a fixed path.",
+        )
+    return mounts[0]
+
+
+def _not_one_mount(
+    setting: MountedRead | MountedWrite, matches: int, static: list[VolumeMount]
+) -> str:
+    name = quoted(setting.volume)
+    choices = ", ".join(quoted(mount.sub_path) for mount in static)
+    remedy = (
+        f"Set it to one of {choices}."
+        if static
+        else "A mount with subPathExpr is chosen only as its volume's one mount, without SubPath."
+    )
+    if not setting.HasField("sub_path"):
+        return f"is needed, because volume {name} has {matches} mounts. {remedy}"
+    if matches:
+        return f"is ambiguous: {matches} mounts of volume {name} have that subPath. Keep one."
+    return f"no mount of volume {name} has the subPath {quoted(setting.sub_path)}. {remedy}"
+
+
+def _prefix(where: str, written: str, findings: Findings) -> str:
+    prefix = written.strip("/")
+    if not is_plain_key(prefix):
+        findings.refuse(
+            f"{where}.Prefix",
+            "must be relative to the bucket, such as results/, without `.`, `..`, `//` or a "
+            "backslash.",
+        )
+    return f"{prefix}/" if prefix else ""
+
+
+def _check_write(where: str, setting: MountedWrite, mount: VolumeMount, findings: Findings) -> None:
+    for part in (mount, mount.volume):
+        if part.read_only:
+            findings.refuse(
+                f"{where}.Volume", f"{part.field} is read-only. Make it writable, or use another."
+            )
+    if setting.HasField("timeout") and setting.timeout.ToNanoseconds() <= 0:
+        findings.refuse(f"{where}.Timeout", "must be positive. Omit it for three hours.")
+
+
+def _read_route(entry: GenericS3, prefix: str, mount: VolumeMount) -> S3ReadMount:
+    return S3ReadMount(
+        endpoint=entry.endpoint,
+        bucket=entry.bucket,
+        prefix=prefix,
+        root=mount.mount_path,
+        stage=entry.mounted_read.stage or StageMode.STAGE_MODE_COPY,
+        check_size=entry.mounted_read.check_size,
+    )
+
+
+def _write_route(entry: GenericS3, prefix: str, mount: VolumeMount) -> S3WriteMount:
+    setting = entry.mounted_write
+    route = S3WriteMount(
+        endpoint=entry.endpoint,
+        bucket=entry.bucket,
+        prefix=prefix,
+        root=mount.mount_path,
+        verify=setting.verify or VerifyLevel.VERIFY_LEVEL_CONTENT,
+        publish=setting.publish or PublishMode.PUBLISH_MODE_RENAME,
+    )
+    if setting.HasField("timeout"):
+        route.timeout.CopyFrom(setting.timeout)
+    else:
+        route.timeout.FromTimedelta(_DEFAULT_TIMEOUT)
+    return route
+
+
+def _check_overlaps(written: dict[str, VolumeMount], findings: Findings) -> None:
+    """Two write routes over one directory would let one bucket's output replace another's."""
+    for (earlier, one), (where, other) in combinations(written.items(), 2):
+        (claim, view), (other_claim, other_view) = _view(one), _view(other)
+        if paths.contains(one.mount_path, other.mount_path) or paths.contains(
+            other.mount_path, one.mount_path
+        ):
+            findings.refuse(
+                where,
+                f"its root {quoted(other.mount_path)} overlaps {quoted(one.mount_path)}, the root "
+                f"of {earlier}. Give each write route its own directory.",
+            )
+        elif claim == other_claim and (
+            paths.contains(view, other_view) or paths.contains(other_view, view)
+        ):
+            findings.refuse(
+                where,
+                f"its view of the claim overlaps that of {earlier}. Give the two mounts subPaths "
+                "of which neither lies inside the other.",
+            )
+
+
+def _view(mount: VolumeMount) -> tuple[str, str]:
+    """The claim behind a mount, and the directory of that claim that it shows."""
+    claim = mount.volume.claim_name or mount.volume.field
+    return claim, paths.normalise(mount.sub_path or mount.sub_path_expr)

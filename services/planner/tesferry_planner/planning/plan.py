@@ -1,0 +1,78 @@
+"""(task, config) -> StoragePlan. It reads no file, no clock and no cluster."""
+
+from dataclasses import dataclass
+
+from tesferry import limits
+from tesferry.documents.findings import Findings
+from tesferry.documents.versions import PLAN_VERSION
+from tesferry.errors import quoted
+from tesferry.files import paths
+from tesferry.v1.config_pb2 import Config, MissingOutputs
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.task_pb2 import Task
+from tesferry_planner.planning import validation
+from tesferry_planner.planning.binds import plan_binds
+from tesferry_planner.planning.entries import plan_inputs, plan_outputs
+from tesferry_planner.planning.layout import Layout
+from tesferry_planner.planning.mounted_routes import Routes, resolve_routes
+from tesferry_planner.planning.mounts import check_mounts, plan_mounts
+
+# A plan must fit a stream together with the rest of the request that carries it.
+_PLAN_BYTES = limits.STREAMED_BYTES - limits.MIB
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a config means for every task."""
+
+    routes: Routes
+    forbidden: list[str]
+    warnings: list[str]
+
+
+def check_config(config: Config) -> Rules:
+    """Raises InvalidError with every problem of the config's storage, routes and prefixes."""
+    findings = Findings(Reason.REASON_INVALID_CONFIG)
+    routes = resolve_routes(config, findings)
+    prefixes = config.kubernetes.forbidden_path_prefixes
+    for index, prefix in enumerate(prefixes):
+        if not prefix.startswith("/"):
+            findings.refuse(
+                f"Kubernetes.ForbiddenPathPrefixes[{index}]",
+                f"{quoted(prefix)} is relative. Give an absolute path.",
+            )
+    findings.check()
+    return Rules(routes, [paths.normalise(prefix) for prefix in prefixes], findings.warnings)
+
+
+def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StoragePlan:
+    """Raises InvalidError with every problem of the config, or else of the task."""
+    rules = check_config(config)
+    findings = Findings(Reason.REASON_INVALID_TASK)
+    validation.check_size(task, findings)
+    findings.check()
+
+    validation.check_fields(task, findings)
+    policy = validation.chosen_policy(task.resources, findings) or config.missing_outputs
+    plan = StoragePlan(
+        version=PLAN_VERSION,
+        task_id=task.id,
+        s3_read_mounts=rules.routes.reads,
+        s3_write_mounts=rules.routes.writes,
+        missing_outputs=policy or MissingOutputs.MISSING_OUTPUTS_FAIL,
+    )
+    plan_inputs(task, config.shared_volume, plan, findings)
+    plan_outputs(task, config.shared_volume, plan, findings)
+    layout = Layout(task, plan, findings)
+    check_mounts(layout, rules.forbidden, findings)
+    findings.check()
+
+    plan.binds.extend(plan_binds(plan, layout.trie, rules.routes, findings, can_bind=can_bind))
+    plan_mounts(layout, plan, findings)
+    plan.warnings.extend(rules.warnings + findings.warnings)
+    if plan.ByteSize() > _PLAN_BYTES:
+        megabytes = _PLAN_BYTES // limits.MIB
+        findings.exceed("", f"the task's plan is larger than {megabytes} MiB. Split the task.")
+    findings.check()
+    return plan

@@ -1,0 +1,105 @@
+"""Staging and publishing as plain Python, for the gRPC service and for `filer`."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from tesferry.errors import InvalidError, quoted
+from tesferry.files import paths
+from tesferry.files.rooted import Root
+from tesferry.v1.config_pb2 import Config, MissingOutputs
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.receipt_pb2 import PublishSummary
+from tesferry.v1.transfer_pb2 import PublishOutputsResponse, StageInputsResponse, StageSummary
+from tesferry_transfer import metrics
+from tesferry_transfer.filesystem.workspaces import Directories
+from tesferry_transfer.inputs.staging import Stager
+from tesferry_transfer.outputs.publishing import Publisher
+from tesferry_transfer.plan_checks import check_plan, check_write_roots
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.capacity import Capacity
+from tesferry_transfer.scheduling.scheduler import Schedule
+from tesferry_transfer.stores.selection import Backends, Stores
+
+
+class TransferEngine:
+    """One per process. Of the config's GenericS3 entries it never reads the mounted routes."""
+
+    def __init__(self, config: Config, *, on_network: bool = False) -> None:
+        self.directories = Directories(config.transfer, on_network=on_network)
+        self._capacity = Capacity(config.transfer, shared=on_network)
+        self._backends = Backends(config, self._capacity)
+
+    def begin(self, plan: StoragePlan, workspace: str) -> Call:
+        """Check a plan, and start a call for `stage` or `publish`. The caller closes it."""
+        check_plan(plan)
+        for field in ("s3_read_mounts", "s3_write_mounts"):
+            for index, mount in enumerate(getattr(plan, field)):
+                self.directories.check_mount(mount.root, f"plan.{field}[{index}].root")
+        return Call(self._capacity, plan.task_id, owner=f"{plan.task_id}\0{workspace}")
+
+    def stage(
+        self, plan: StoragePlan, workspace: Root, call: Call
+    ) -> Iterator[StageInputsResponse]:
+        schedule = Schedule(call, "inputs")
+        with self._stores(plan, call, "inputs") as stores:
+            stager = Stager(plan, workspace, stores, call)
+            with closing(schedule.run(stager.jobs())) as reports:
+                for report in reports:
+                    yield StageInputsResponse(results=report.results, progress=report.progress)
+            if not schedule.failures:
+                stager.prepare_mounts()
+        call.log.info("inputs staged", files=schedule.files, failures=schedule.failures)
+        summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
+        yield StageInputsResponse(summary=summary, progress=schedule.progress())
+
+    def publish(
+        self, plan: StoragePlan, workspace: Root, call: Call, *, executor_failed: bool = False
+    ) -> Iterator[PublishOutputsResponse]:
+        check_write_roots(plan)
+        lenient = executor_failed or plan.missing_outputs == MissingOutputs.MISSING_OUTPUTS_WARN
+        summary = PublishSummary(task_id=plan.task_id, publication_id=secrets.token_hex(8))
+        schedule = Schedule(call, "outputs")
+        with self._stores(plan, call, "outputs") as stores, self._bound_inputs(plan, workspace):
+            publisher = Publisher(plan, workspace, stores, call, lenient=lenient)
+            with closing(schedule.run(publisher.jobs())) as reports:
+                for report in reports:
+                    for result in report.results:
+                        if result.HasField("receipt"):
+                            result.receipt.publication_id = summary.publication_id
+                            result.receipt.sequence = summary.receipt_count
+                            summary.receipt_count += 1
+                    yield PublishOutputsResponse(results=report.results, progress=report.progress)
+        call.log.info("outputs published", files=schedule.files, failures=schedule.failures)
+        summary.failure_count = schedule.failures
+        yield PublishOutputsResponse(summary=summary, progress=schedule.progress())
+
+    def close(self) -> None:
+        self._capacity.close()
+        self._backends.close()
+
+    @contextmanager
+    def _stores(self, plan: StoragePlan, call: Call, direction: str) -> Iterator[Stores]:
+        with metrics.CALLS.labels(direction).track_inprogress():
+            yield Stores(self._backends, plan, call, self.directories.open_mount)
+
+    @contextmanager
+    def _bound_inputs(self, plan: StoragePlan, workspace: Root) -> Iterator[None]:
+        """Show bound inputs in the workspace, where an output may be a link to one."""
+        with ExitStack() as opened:
+            roots: dict[str, Root] = {}
+            for bind in plan.binds:
+                holders = (
+                    m.root for m in plan.s3_read_mounts if paths.contains(m.root, bind.source)
+                )
+                if (root := max(holders, key=len, default=None)) is None:
+                    raise InvalidError(
+                        Reason.REASON_INVALID_REQUEST,
+                        f"{quoted(bind.source)} is on no read route. Send the planner's plan.",
+                        field="plan.binds",
+                    )
+                if root not in roots:
+                    roots[root] = opened.enter_context(self.directories.open_mount(root))
+                workspace.graft(bind.path, roots[root], paths.below(bind.source, root) or "")
+            yield

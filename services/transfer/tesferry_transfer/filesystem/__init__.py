@@ -1,0 +1,1 @@
+"""Local files and directories: workspaces, temporary files and open sources."""

@@ -1,0 +1,1 @@
+"""Staging: from the stores into a task's workspace."""

@@ -1,0 +1,121 @@
+"""Fills a local file from a store: in parallel where that helps, resuming where it can."""
+
+import os
+from dataclasses import dataclass
+
+from tesferry.errors import StorageError
+from tesferry.limits import MIB
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.filesystem.source import Source, write_at
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.retries import GaveUpError, retry
+from tesferry_transfer.stores.base import Download, Span, Store
+
+# The other pieces start when the first has ended, so it is short.
+_FIRST_PIECE = 4 * MIB
+
+
+@dataclass(slots=True)
+class _Piece:
+    """Bytes `offset` up to `end` have yet to arrive. An `end` of None is the stream's own."""
+
+    offset: int
+    end: int | None
+
+    @property
+    def remaining(self) -> int:
+        return 0 if self.end is None else self.end - self.offset
+
+
+class Downloader:
+    """After `run`, the file holds every byte of one version of the source."""
+
+    def __init__(self, store: Store, url: str, fd: int, call: Call) -> None:
+        self.size = 0
+        self.executable = False
+        self._store = store
+        self._url = url
+        self._fd = fd
+        self._call = call
+        self._version = ""
+        self._pieces: list[_Piece] | None = None
+
+    def run(self) -> None:
+        """A round of tries that got further than all before it earns another round."""
+        furthest = 0
+        while True:
+            try:
+                return retry(self._call, self._store.route, self._attempt)
+            except GaveUpError:
+                reached = self.size - sum(each.remaining for each in self._unfinished())
+                if not self._version or reached <= furthest:
+                    raise
+                furthest = reached
+
+    def _attempt(self) -> None:
+        try:
+            if not self._version:
+                self._start()
+            if unfinished := self._unfinished():
+                self._call.in_parallel(self._resume, unfinished)
+        except StorageError as error:
+            # An error after the last byte is about the file as a whole.
+            if error.reason == Reason.REASON_SOURCE_CHANGED or not self._unfinished():
+                self._version = ""
+            raise
+
+    def _unfinished(self) -> list[_Piece]:
+        return [piece for piece in self._pieces or () if piece.remaining]
+
+    def _start(self) -> None:
+        if self._pieces is not None:
+            os.ftruncate(self._fd, 0)
+        self._pieces = []
+        with self._store.read(self._url) as opened:
+            if isinstance(opened, Source):
+                self.size, self.executable = opened.size, opened.executable
+                opened.copy_to(self._fd)
+                return
+            self._call.capacity.cores.spread_for(opened.size)
+            self.size = opened.size or 0
+            self._version = opened.version if opened.size else ""
+            self._pieces = self._split(opened.size)
+            self._fill(self._pieces[0], opened)
+            if opened.size is None:
+                self.size = self._pieces[0].offset
+
+    def _split(self, size: int | None) -> list[_Piece]:
+        step = self._call.capacity.part_size
+        if size is None or size <= step or not (self._store.splits_downloads and self._version):
+            return [_Piece(0, size)]
+        starts = range(_FIRST_PIECE, size, step)
+        return [_Piece(0, _FIRST_PIECE), *(_Piece(at, min(at + step, size)) for at in starts)]
+
+    def _resume(self, piece: _Piece) -> None:
+        assert piece.end is not None
+        with self._store.read(self._url, Span(piece.offset, piece.end, self._version)) as opened:
+            assert isinstance(opened, Download)
+            self._fill(piece, opened)
+
+    def _fill(self, piece: _Piece, download: Download) -> None:
+        # The last piece is read to the stream's end, which shows a source that has grown.
+        is_last = piece.end is None or piece.end == self.size
+        for chunk in download.chunks:
+            if piece.end is not None and piece.offset + len(chunk) > piece.end:
+                if is_last:
+                    raise StorageError(
+                        Reason.REASON_SOURCE_CHANGED,
+                        "the server sent more bytes than it announced. Let its writer finish.",
+                    )
+                chunk = chunk[: piece.end - piece.offset]
+            write_at(self._fd, chunk, piece.offset)
+            piece.offset += len(chunk)
+            self._call.moved(len(chunk))
+            if piece.offset == piece.end and not is_last:
+                return
+        self._call.check()  # Cancelling ends a stream of unknown length as if it were whole.
+        if piece.remaining:
+            raise StorageError(
+                Reason.REASON_UNAVAILABLE,
+                f"the download ended at byte {piece.offset} of {self.size}. Check the server.",
+            )

@@ -1,0 +1,1 @@
+"""Publishing: from a task's workspace to the stores."""

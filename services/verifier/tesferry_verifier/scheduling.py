@@ -1,0 +1,120 @@
+"""The threads and the request rate that all calls share."""
+
+import contextvars
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Generic, TypeVar
+
+from tesferry.process.cores import Cores
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Inbox = SimpleQueue[Callable[[], None]]
+
+
+class Pacer:
+    """Spaces requests evenly, first come first served. Idle time earns no burst."""
+
+    def __init__(self, per_second: float) -> None:
+        self._gap = 1 / per_second
+        self._next_turn = 0.0
+        self._lock = threading.Lock()
+
+    def wait(self, cancelled: threading.Event) -> None:
+        """Return when one request may start. Raises CancelledError once `cancelled` is set."""
+        with self._lock:
+            now = time.monotonic()
+            turn = max(now, self._next_turn)
+            self._next_turn = turn + self._gap
+        if cancelled.wait(turn - now):
+            raise CancelledError
+
+
+class SharedExecutor:
+    """Threads, started as they are needed, and divided evenly among the lanes that have work."""
+
+    def __init__(self, name: str, size: int, on_start: Callable[[], None] | None = None) -> None:
+        self.executor = ThreadPoolExecutor(size, name, on_start)
+        self.busy_lanes: set[object] = set()
+        self._size = size
+
+    @property
+    def share(self) -> int:
+        """Never more than half, so that one stalled store cannot hold every thread."""
+        return max(1, self._size // max(2, len(self.busy_lanes)))
+
+
+class Pool:
+    """Read-backs can take hours, so they have threads of their own and delay no other request."""
+
+    _LOOKERS = 48
+    _READERS = 16
+    SIZE = _LOOKERS + _READERS
+
+    def __init__(self) -> None:
+        self.lookers = SharedExecutor("look", self._LOOKERS, Cores().gather)
+        self.readers = SharedExecutor("read-back", self._READERS)
+
+    def close(self) -> None:
+        for crew in (self.lookers, self.readers):
+            crew.executor.shutdown(cancel_futures=True)
+
+
+class CallQueue(Generic[Item, Result]):
+    """One call's queue for a crew. Only its share is ever handed over, so no call waits long.
+
+    `work` runs on the crew, with the call's log context. `then` is posted to `inbox`, and runs
+    like everything else here on the call's own thread, so the call's state needs no lock.
+    """
+
+    def __init__(
+        self,
+        crew: SharedExecutor,
+        inbox: Inbox,
+        work: Callable[[Item], Result],
+        then: Callable[[Item, Result], None],
+    ) -> None:
+        self._crew = crew
+        self._inbox = inbox
+        self._work = work
+        self._then = then
+        self._queued: deque[Item] = deque()
+        self._running: set[Future[Result]] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._queued or self._running)
+
+    def add(self, item: Item) -> None:
+        self._queued.append(item)
+
+    def advance(self) -> None:
+        """Start as many queued items as the lane's share allows."""
+        if self.is_idle:
+            self._crew.busy_lanes.discard(self)
+            return
+        self._crew.busy_lanes.add(self)
+        while self._queued and len(self._running) < self._crew.share:
+            item = self._queued.popleft()
+            future = self._crew.executor.submit(contextvars.copy_context().run, self._work, item)
+            self._running.add(future)
+            future.add_done_callback(partial(self._post, item))
+
+    def close(self) -> None:
+        """Drop whatever has not started."""
+        self._crew.busy_lanes.discard(self)
+        self._queued.clear()
+        while self._running:
+            self._running.pop().cancel()
+
+    def _post(self, item: Item, future: Future[Result]) -> None:
+        self._inbox.put(partial(self._finish, item, future))
+
+    def _finish(self, item: Item, future: Future[Result]) -> None:
+        self._running.remove(future)
+        self._then(item, future.result())
