@@ -121,6 +121,30 @@ MISSING_OUTPUTS_WARN: MissingOutputs.ValueType  # 2
 """Skip it with a warning."""
 Global___MissingOutputs: _TypeAlias = MissingOutputs  # noqa: Y015
 
+class _PodLayout:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PodLayoutEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PodLayout.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    POD_LAYOUT_UNSPECIFIED: _PodLayout.ValueType  # 0
+    """The same as `split`."""
+    POD_LAYOUT_SPLIT: _PodLayout.ValueType  # 1
+    """The worker and its sidecar have one Pod, and each executor has its own."""
+    POD_LAYOUT_SINGLE: _PodLayout.ValueType  # 2
+    """All of them share one Pod, which asks for the task's resources once."""
+
+class PodLayout(_PodLayout, metaclass=_PodLayoutEnumTypeWrapper):
+    """Whether a task is one Pod or several."""
+
+POD_LAYOUT_UNSPECIFIED: PodLayout.ValueType  # 0
+"""The same as `split`."""
+POD_LAYOUT_SPLIT: PodLayout.ValueType  # 1
+"""The worker and its sidecar have one Pod, and each executor has its own."""
+POD_LAYOUT_SINGLE: PodLayout.ValueType  # 2
+"""All of them share one Pod, which asks for the task's resources once."""
+Global___PodLayout: _TypeAlias = PodLayout  # noqa: Y015
+
 @_typing.final
 class Config(_message.Message):
     """The config file of every command and service, in YAML or JSON. Each key is
@@ -521,6 +545,10 @@ class KubernetesConfig(_message.Message):
     CLIENT_TLS_SECRET_FIELD_NUMBER: _builtins.int
     SIDECAR_FIELD_NUMBER: _builtins.int
     DEFAULT_DISK_GB_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    QUEUE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    PROFILES_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The namespace of tasks' objects when `JobsNamespace` is empty."""
     jobs_namespace: _builtins.str
@@ -534,13 +562,15 @@ class KubernetesConfig(_message.Message):
     `restricted` Pod security standard. By default images run as their own user.
     """
     verifier_address: _builtins.str
-    """Where workers find the verifier. Default `verifier.tesferry.svc:7443`."""
+    """Where planners and workers find the verifier. Default `verifier.tesferry.svc:7443`."""
     client_tls_secret: _builtins.str
     """The Secret with `ca.crt`, `tls.crt` and `tls.key` that workers call the
     verifier with. Default `tesferry-client-tls`.
     """
     default_disk_gb: _builtins.int
     """`{{.DiskGb}}` for a task that asks for no disk. Default 10."""
+    layout: Global___PodLayout.ValueType
+    """Whether a task is one Pod or several. Default `split`."""
     @_builtins.property
     def storage(self) -> Global___StorageConfig:
         """Volumes and mounts."""
@@ -561,8 +591,8 @@ class KubernetesConfig(_message.Message):
 
     @_builtins.property
     def start_timeout(self) -> _duration_pb2.Duration:
-        """How long a Pod may take to be scheduled, pull its image and start, and how
-        long a worker waits for a service that is silent. Default 10m.
+        """How long a Pod that has a node may take to pull its images and start, and
+        how long a worker waits for a service that is silent. Default 10m.
         """
 
     @_builtins.property
@@ -576,6 +606,21 @@ class KubernetesConfig(_message.Message):
     @_builtins.property
     def sidecar(self) -> Global___SidecarConfig:
         """What the transfer sidecar alone is given."""
+
+    @_builtins.property
+    def queue_timeout(self) -> _duration_pb2.Duration:
+        """How long a task may wait for quota or for a node. By default there is no
+        limit, except that a `split` config which sets `StartTimeout` and not this
+        key has `StartTimeout` cover the wait too.
+        """
+
+    @_builtins.property
+    def preemptible(self) -> Global___PreemptibleNodes:
+        """Where a task that is `preemptible` runs."""
+
+    @_builtins.property
+    def profiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Profile]:
+        """The Pod templates that a task may choose from, by its `profile`."""
 
     def __init__(
         self,
@@ -595,10 +640,14 @@ class KubernetesConfig(_message.Message):
         client_tls_secret: _builtins.str = ...,
         sidecar: Global___SidecarConfig | None = ...,
         default_disk_gb: _builtins.int | None = ...,
+        layout: Global___PodLayout.ValueType = ...,
+        queue_timeout: _duration_pb2.Duration | None = ...,
+        preemptible: Global___PreemptibleNodes | None = ...,
+        profiles: _abc.Iterable[Global___Profile] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "preemptible", b"preemptible", "queue_timeout", b"queue_timeout", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "client_tls_secret", b"client_tls_secret", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "forbidden_path_prefixes", b"forbidden_path_prefixes", "jobs_namespace", b"jobs_namespace", "namespace", b"namespace", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "verifier_address", b"verifier_address", "worker_image", b"worker_image", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb", "_run_as_user", b"_run_as_user", "client_tls_secret", b"client_tls_secret", "default_disk_gb", b"default_disk_gb", "executor_pod_template", b"executor_pod_template", "forbidden_path_prefixes", b"forbidden_path_prefixes", "jobs_namespace", b"jobs_namespace", "layout", b"layout", "namespace", b"namespace", "preemptible", b"preemptible", "profiles", b"profiles", "queue_timeout", b"queue_timeout", "record_ttl", b"record_ttl", "run_as_user", b"run_as_user", "sidecar", b"sidecar", "start_timeout", b"start_timeout", "storage", b"storage", "sweep_interval", b"sweep_interval", "verifier_address", b"verifier_address", "worker_image", b"worker_image", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__default_disk_gb: _TypeAlias = _typing.Literal["default_disk_gb"]  # noqa: Y015
     _WhichOneofArgType__default_disk_gb: _TypeAlias = _typing.Literal["_default_disk_gb", b"_default_disk_gb"]  # noqa: Y015
@@ -610,6 +659,64 @@ class KubernetesConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__run_as_user) -> _WhichOneofReturnType__run_as_user | None: ...
 
 Global___KubernetesConfig: _TypeAlias = KubernetesConfig  # noqa: Y015
+
+@_typing.final
+class PreemptibleNodes(_message.Message):
+    """The nodes that may be taken away at short notice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_SELECTOR_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def node_selector(self) -> _struct_pb2.Struct:
+        """A native nodeSelector. Its labels override those of the Pod templates."""
+
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedCompositeFieldContainer[_struct_pb2.Struct]:
+        """Native Tolerations, added to those of the Pod templates."""
+
+    def __init__(
+        self,
+        *,
+        node_selector: _struct_pb2.Struct | None = ...,
+        tolerations: _abc.Iterable[_struct_pb2.Struct] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node_selector", b"node_selector"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node_selector", b"node_selector", "tolerations", b"tolerations"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreemptibleNodes: _TypeAlias = PreemptibleNodes  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """A Pod template that tasks choose by name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    POD_TEMPLATE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What a task gives as its `profile`."""
+    @_builtins.property
+    def pod_template(self) -> _struct_pb2.Struct:
+        """A native PodTemplateSpec, laid over `ExecutorPodTemplate`."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pod_template: _struct_pb2.Struct | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pod_template", b"pod_template"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pod_template", b"pod_template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
 class SidecarConfig(_message.Message):
@@ -682,7 +789,9 @@ class StorageConfig(_message.Message):
     """The executor's container, when the executor Pod template has several."""
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[_struct_pb2.Struct]:
-        """Volumes, each with a `persistentVolumeClaim` that exists already."""
+        """Volumes, each with a `persistentVolumeClaim` that exists already. In the
+        `single` layout the workspace may be an `emptyDir` or `ephemeral` instead.
+        """
 
     @_builtins.property
     def volume_mounts(self) -> _containers.RepeatedCompositeFieldContainer[_struct_pb2.Struct]:

@@ -331,7 +331,7 @@ class Resources(_message.Message):
     cpu_cores: _builtins.int
     """Whole CPUs."""
     preemptible: _builtins.bool
-    """Accepted and ignored."""
+    """Run on the nodes of `Kubernetes.Preemptible`."""
     ram_gb: _builtins.float
     """Memory in GB."""
     disk_gb: _builtins.float
@@ -340,11 +340,14 @@ class Resources(_message.Message):
     """Refuse the task if `backend_parameters` has a key that is not known."""
     @_builtins.property
     def zones(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Accepted and ignored."""
+        """Run on a node whose `topology.kubernetes.io/zone` is one of these."""
 
     @_builtins.property
     def backend_parameters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """tesferry knows one key, `missing_outputs`, whose value is `fail` or `warn`."""
+        """tesferry knows `missing_outputs` (`fail` or `warn`), and on Kubernetes
+        `gpu_count`, `gpu_resource`, `wall_time`, `profile`, `zones` and
+        `preemptible`. A tag of one of these names serves where this map lacks it.
+        """
 
     def __init__(
         self,
