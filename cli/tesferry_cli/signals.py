@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from tesferry import CancelToken
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 def cancel_on_signals() -> CancelToken:
     """A token that a signal cancels. From now on, no signal cuts clean-up or a report short."""
@@ -18,7 +20,8 @@ def cancel_on_signals() -> CancelToken:
     _handle_stop_signals(lambda *_: None)
 
     def relay() -> None:
-        os.read(reader, 1)
+        while os.read(reader, 1)[0] not in _STOP_SIGNALS:
+            pass
         token.cancel()
 
     threading.Thread(target=relay, name="signals", daemon=True).start()
