@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.ferry import running_ferry
 from tests.support.proxy import fault_proxy
+from tests.transfer.stores import STORES
 
 
 @pytest.fixture
@@ -11,6 +12,13 @@ def start(tmp_path):
     """Starts the services on a config, and stops them when the test ends."""
     with ExitStack() as running:
         yield lambda config: running.enter_context(running_ferry(config, tmp_path / "workspace"))
+
+
+@pytest.fixture(params=STORES, ids=lambda store: store.__name__)
+def place(request, tmp_path):
+    (tmp_path / "store").mkdir()
+    with request.param(request, tmp_path / "store") as place:
+        yield place
 
 
 @pytest.fixture

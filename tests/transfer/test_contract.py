@@ -7,18 +7,10 @@ import pytest
 
 from tesferry.v1.task_pb2 import FileType
 from tests.support.ferry import reasons
-from tests.transfer.stores import STORES
 
 MIB = 1 << 20
 BINARY = bytes(range(256)) * 3 + b"\r\n\n\r"
 AWKWARD = ["a b", "a+b", "a%20b", "a%2Bb", "well #4?;x", "Ørn.txt", "[x]*", "-rf", "a&b=<c>'"]
-
-
-@pytest.fixture(params=STORES, ids=lambda store: store.__name__)
-def place(request, tmp_path):
-    (tmp_path / "store").mkdir()
-    with request.param(request, tmp_path / "store") as place:
-        yield place
 
 
 @pytest.fixture

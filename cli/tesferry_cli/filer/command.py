@@ -62,9 +62,9 @@ def _run(direction: str, data: str, task_root: str | None, config_file: str | No
     config = _settings(config_file)
     task = read_task(data, direction)
     with (
-        closing(TransferEngine(config)) as ferry,
+        closing(TransferEngine(config)) as engine,
         open_volume(task, task_root, config_file, publishing=direction == "outputs") as volume,
-        closing(Filer(task, config, ferry, volume)) as entries,
+        closing(Filer(task, config, engine, volume)) as entries,
         ThreadPoolExecutor(1) as thread,
     ):
         # The work has a thread of its own, so that a signal never lands in its clean-up.

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import structlog
+
 from tesferry.documents.versions import PLAN_VERSION
 from tesferry.errors import IncompleteError, InvalidError, TesferryError, from_os_error, quoted
 from tesferry.files import paths, patterns
@@ -18,28 +20,32 @@ from tesferry_cli.filer.output_log import Published, Report
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.filesystem.listed_names import check_found_path
 
+log = structlog.get_logger()
+
 
 class Filer:
     """TESK has made the mounts, so each entry becomes a plan of its own without the planner."""
 
-    def __init__(self, task: Task, config: Config, ferry: TransferEngine, volume: Root) -> None:
+    def __init__(self, task: Task, config: Config, engine: TransferEngine, volume: Root) -> None:
         self._task = task
         self._config = config
-        self._ferry = ferry
+        self._engine = engine
         self._volume = volume
-        self._call = ferry.begin(StoragePlan(version=PLAN_VERSION, task_id=task.id), volume.path)
+        self._call = engine.begin(StoragePlan(version=PLAN_VERSION, task_id=task.id), volume.path)
 
     def stage(self) -> str:
         """Inputs have no report, so this returns ""."""
+        structlog.contextvars.bind_contextvars(task_id=self._task.id)
         for index, given in enumerate(self._task.inputs):
             with _blaming(f"inputs[{index}]"):
                 plan = StoragePlan(inputs=[_input(index, given)])
-                for _ in self._files(self._ferry.stage(plan, self._volume, self._call)):
+                for _ in self._files(self._engine.stage(plan, self._volume, self._call)):
                     pass
         return ""
 
     def publish(self) -> str:
         """Returns the report for the taskmaster."""
+        structlog.contextvars.bind_contextvars(task_id=self._task.id)
         policy = _chosen_policy(self._task) or self._config.missing_outputs
         report = Report()
         for index, given in enumerate(self._task.outputs):
@@ -48,7 +54,7 @@ class Filer:
         return report.line()
 
     def cancel(self) -> None:
-        self._call.cancel()
+        self._call.cancel.cancel()
 
     def close(self) -> None:
         self._call.close()
@@ -62,7 +68,7 @@ class Filer:
         if not outputs:
             self._warn(f"outputs[{output.index}]: nothing matches {quoted(output.path)}.")
         plan = StoragePlan(outputs=outputs, missing_outputs=policy)
-        for file in self._files(self._ferry.publish(plan, self._volume, self._call)):
+        for file in self._files(self._engine.publish(plan, self._volume, self._call)):
             yield _published(output, file)
 
     def _files(
@@ -77,7 +83,7 @@ class Filer:
                 if result.HasField("failure"):
                     first = first or result.failure
                 elif result.type == FILE:
-                    self._call.log.debug(
+                    log.debug(
                         "file moved", path=result.path, url=result.url, size=result.size_bytes
                     )
                     yield result
@@ -85,7 +91,7 @@ class Filer:
             raise IncompleteError.from_failures([first])
 
     def _warn(self, warning: str) -> None:
-        self._call.log.warning("entry has a warning", warning=warning)
+        log.warning("entry has a warning", warning=warning)
 
 
 def _chosen_policy(task: Task) -> MissingOutputs.ValueType:

@@ -34,11 +34,10 @@ def expand(
     except OSError:
         if not patterns.has_wildcard(output.path):
             return [output]
-        from tesferry_transfer.outputs import (
-            wildcards,
-        )  # Slow to import, and few tasks have a pattern.
+        # Slow to import, and few tasks have a pattern.
+        from tesferry_transfer.outputs import wildcards
 
-        found = wildcards.matches(volume, output.path, call)
+        found = wildcards.matches(volume, output.path, call.cancel)
     for path in found:
         check_found_path(path)
     directory = _directory_for(output.url, shared, call)
@@ -62,6 +61,6 @@ def _directory_for(url: str, shared: SharedVolume, call: Call) -> str:
     parent, _, name = url.rpartition("/")
     if not name or "*" in name:
         return f"{parent}/"
-    with closing(SharedStore(shared, call)) as store:
+    with closing(SharedStore(shared, call.meter, call.temporary_files)) as store:
         path = paths.join(shared.container_base_path, store.path_of(url))
     return url if os.path.isdir(path) else ""

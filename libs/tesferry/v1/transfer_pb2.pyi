@@ -280,6 +280,7 @@ Global___RemoveWorkspaceResponse: _TypeAlias = RemoveWorkspaceResponse  # noqa: 
 class FileResult(_message.Message):
     """What became of one file, or of an entry that turned out to be a directory.
     The result whose `path` is its entry's own gives that entry's real type.
+    A result with no `path` carries only a warning about the call as a whole.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -293,6 +294,7 @@ class FileResult(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """The position of its entry in the task's `inputs` or `outputs`."""
     path: _builtins.str
@@ -307,6 +309,8 @@ class FileResult(_message.Message):
     """The way that it went."""
     warning: _builtins.str
     """Something for `system_logs` that is no failure, such as a pattern without a match."""
+    evidence: _builtins.str
+    """What a downloaded file was checked against, or `none`. Empty for any other result."""
     @_builtins.property
     def failure(self) -> _failure_pb2.Failure:
         """Set when it failed."""
@@ -327,10 +331,11 @@ class FileResult(_message.Message):
         failure: _failure_pb2.Failure | None = ...,
         warning: _builtins.str = ...,
         receipt: _receipt_pb2.Receipt | None = ...,
+        evidence: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "index", b"index", "path", b"path", "receipt", b"receipt", "route", b"route", "size_bytes", b"size_bytes", "type", b"type", "url", b"url", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "failure", b"failure", "index", b"index", "path", b"path", "receipt", b"receipt", "route", b"route", "size_bytes", b"size_bytes", "type", b"type", "url", b"url", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

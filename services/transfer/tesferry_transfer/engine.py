@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+import structlog
+
 from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
 from tesferry.files.rooted import Root
@@ -21,6 +23,8 @@ from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.capacity import Capacity
 from tesferry_transfer.scheduling.scheduler import Schedule
 from tesferry_transfer.stores.selection import Backends, Stores
+
+log = structlog.get_logger()
 
 
 class TransferEngine:
@@ -43,14 +47,14 @@ class TransferEngine:
         self, plan: StoragePlan, workspace: Root, call: Call
     ) -> Iterator[StageInputsResponse]:
         schedule = Schedule(call, "inputs")
-        with self._stores(plan, call, "inputs") as stores:
-            stager = Stager(plan, workspace, stores, call)
+        with metrics.CALLS.labels("inputs").track_inprogress():
+            stager = Stager(plan, workspace, self.stores(plan, call), call)
             with closing(schedule.run(stager.jobs())) as reports:
                 for report in reports:
                     yield StageInputsResponse(results=report.results, progress=report.progress)
             if not schedule.failures:
                 stager.prepare_mounts()
-        call.log.info("inputs staged", files=schedule.files, failures=schedule.failures)
+        log.info("inputs staged", files=schedule.files, failures=schedule.failures)
         summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
         yield StageInputsResponse(summary=summary, progress=schedule.progress())
 
@@ -61,8 +65,11 @@ class TransferEngine:
         lenient = executor_failed or plan.missing_outputs == MissingOutputs.MISSING_OUTPUTS_WARN
         summary = PublishSummary(task_id=plan.task_id, publication_id=secrets.token_hex(8))
         schedule = Schedule(call, "outputs")
-        with self._stores(plan, call, "outputs") as stores, self._bound_inputs(plan, workspace):
-            publisher = Publisher(plan, workspace, stores, call, lenient=lenient)
+        with (
+            metrics.CALLS.labels("outputs").track_inprogress(),
+            self._bound_inputs(plan, workspace),
+        ):
+            publisher = Publisher(plan, workspace, self.stores(plan, call), call, lenient=lenient)
             with closing(schedule.run(publisher.jobs())) as reports:
                 for report in reports:
                     for result in report.results:
@@ -71,18 +78,16 @@ class TransferEngine:
                             result.receipt.sequence = summary.receipt_count
                             summary.receipt_count += 1
                     yield PublishOutputsResponse(results=report.results, progress=report.progress)
-        call.log.info("outputs published", files=schedule.files, failures=schedule.failures)
+        log.info("outputs published", files=schedule.files, failures=schedule.failures)
         summary.failure_count = schedule.failures
         yield PublishOutputsResponse(summary=summary, progress=schedule.progress())
+
+    def stores(self, plan: StoragePlan, call: Call) -> Stores:
+        return Stores(self._backends, plan, call, self.directories.open_mount)
 
     def close(self) -> None:
         self._capacity.close()
         self._backends.close()
-
-    @contextmanager
-    def _stores(self, plan: StoragePlan, call: Call, direction: str) -> Iterator[Stores]:
-        with metrics.CALLS.labels(direction).track_inprogress():
-            yield Stores(self._backends, plan, call, self.directories.open_mount)
 
     @contextmanager
     def _bound_inputs(self, plan: StoragePlan, workspace: Root) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Deletes a tree that an executor has had its way with."""
+"""Deletes an untrusted directory tree."""
 
 import os
 import stat

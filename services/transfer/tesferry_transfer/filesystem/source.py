@@ -9,7 +9,8 @@ from tesferry.errors import StorageError, from_os_error
 from tesferry.files.rooted import Root
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.filesystem.file_info import FileInfo
+from tesferry_transfer.scheduling.meter import ByteMeter
 
 CHUNK = MIB
 _KERNEL_CHUNK = 16 * MIB
@@ -18,12 +19,12 @@ _KERNEL_CHUNK = 16 * MIB
 class Source:
     """Reads are positional, so several threads can send parts of it at once."""
 
-    def __init__(self, root: Root, path: str, call: Call) -> None:
-        self._call = call
+    def __init__(self, root: Root, path: str, meter: ByteMeter) -> None:
+        self._meter = meter
         self._fd, self.status = root.open_with_status(path)
         self.size = self.status.st_size
-        self.executable = bool(self.status.st_mode & 0o111)
-        call.capacity.cores.spread_for(self.size)
+        self.info = FileInfo.of(self.status)
+        meter.cores.spread_for(self.size)
 
     def __enter__(self) -> Self:
         return self
@@ -36,7 +37,7 @@ class Source:
         end = self.size if end is None else end
         try:
             while start < end:
-                self._call.check()
+                self._meter.cancel.check()
                 chunk = os.pread(self._fd, min(CHUNK, end - start), start)
                 start += len(chunk)
                 if not chunk:
@@ -50,7 +51,7 @@ class Source:
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """As `scan`, for sending: the bytes count as progress and keep to the bandwidth cap."""
         for chunk in self.scan(start, end):
-            self._call.moved(len(chunk))
+            self._meter.moved(len(chunk))
             yield chunk
 
     def copy_to(self, fd: int) -> None:
@@ -65,7 +66,7 @@ class Source:
                 )
             ):
                 done += size
-                self._call.moved(size)
+                self._meter.moved(size)
         if done == self.size:
             self._check_unchanged()
         for chunk in self.chunks(done):

@@ -12,7 +12,7 @@ from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
 from tesferry.files.rooted import Place, list_directory
 from tesferry.v1.failure_pb2 import Reason
 
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
 @dataclass(slots=True)
@@ -39,19 +39,19 @@ class TemporaryFiles:
 
     @contextmanager
     def replacing(self, place: Place, mode: int, *, durable: bool) -> Iterator[TemporaryFile]:
-        """Make `place` hold all that is written to the draft, or leave it as it was."""
+        """Make `place` hold all that is written to the temporary file, or leave it as it was."""
         self._sweep(place)
         name = f"{self._ours}{next(self._numbers)}"
-        draft = TemporaryFile(os.open(name, _CREATE, 0o600, dir_fd=place.directory), mode)
+        temporary = TemporaryFile(os.open(name, _CREATE, 0o600, dir_fd=place.directory), mode)
         with removed_on_failure(place.directory, name):
             try:
-                yield draft
+                yield temporary
                 with _needed_for_rename("chmod"):
-                    os.fchmod(draft.fd, draft.mode)
+                    os.fchmod(temporary.fd, temporary.mode)
                 if durable:
-                    os.fsync(draft.fd)
+                    os.fsync(temporary.fd)
             finally:
-                os.close(draft.fd)
+                os.close(temporary.fd)
             with _needed_for_rename("rename"):
                 os.rename(name, place.name, src_dir_fd=place.directory, dst_dir_fd=place.directory)
 

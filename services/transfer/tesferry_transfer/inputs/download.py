@@ -8,7 +8,7 @@ from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.source import Source, write_at
 from tesferry_transfer.scheduling.call import Call
-from tesferry_transfer.scheduling.retries import GaveUpError, retry
+from tesferry_transfer.scheduling.retries import GaveUpError
 from tesferry_transfer.stores.base import Download, Span, Store
 
 # The other pieces start when the first has ended, so it is short.
@@ -33,6 +33,8 @@ class Downloader:
     def __init__(self, store: Store, url: str, fd: int, call: Call) -> None:
         self.size = 0
         self.executable = False
+        self.mtime_ns: int | None = None
+        self.evidence = self.warning = ""
         self._store = store
         self._url = url
         self._fd = fd
@@ -41,11 +43,11 @@ class Downloader:
         self._pieces: list[_Piece] | None = None
 
     def run(self) -> None:
-        """A round of tries that got further than all before it earns another round."""
+        """Progress resets the retry budget."""
         furthest = 0
         while True:
             try:
-                return retry(self._call, self._store.route, self._attempt)
+                return self._call.retrier.run(self._store.route, self._attempt)
             except GaveUpError:
                 reached = self.size - sum(each.remaining for each in self._unfinished())
                 if not self._version or reached <= furthest:
@@ -57,7 +59,7 @@ class Downloader:
             if not self._version:
                 self._start()
             if unfinished := self._unfinished():
-                self._call.in_parallel(self._resume, unfinished)
+                self._call.parts.in_parallel(self._resume, unfinished)
         except StorageError as error:
             # An error after the last byte is about the file as a whole.
             if error.reason == Reason.REASON_SOURCE_CHANGED or not self._unfinished():
@@ -73,11 +75,13 @@ class Downloader:
         self._pieces = []
         with self._store.read(self._url) as opened:
             if isinstance(opened, Source):
-                self.size, self.executable = opened.size, opened.executable
+                self.size, self.executable = opened.size, opened.info.executable
+                self.mtime_ns = opened.info.mtime_ns
                 opened.copy_to(self._fd)
                 return
             self._call.capacity.cores.spread_for(opened.size)
             self.size = opened.size or 0
+            self.mtime_ns, self.executable = opened.mtime_ns, opened.executable
             self._version = opened.version if opened.size else ""
             self._pieces = self._split(opened.size)
             self._fill(self._pieces[0], opened)
@@ -85,7 +89,7 @@ class Downloader:
                 self.size = self._pieces[0].offset
 
     def _split(self, size: int | None) -> list[_Piece]:
-        step = self._call.capacity.part_size
+        step = self._call.parts.part_size
         if size is None or size <= step or not (self._store.splits_downloads and self._version):
             return [_Piece(0, size)]
         starts = range(_FIRST_PIECE, size, step)
@@ -110,10 +114,10 @@ class Downloader:
                 chunk = chunk[: piece.end - piece.offset]
             write_at(self._fd, chunk, piece.offset)
             piece.offset += len(chunk)
-            self._call.moved(len(chunk))
+            self._call.meter.moved(len(chunk))
             if piece.offset == piece.end and not is_last:
                 return
-        self._call.check()  # Cancelling ends a stream of unknown length as if it were whole.
+        self._call.cancel.check()  # Cancelling ends a stream of unknown length as if it were whole.
         if piece.remaining:
             raise StorageError(
                 Reason.REASON_UNAVAILABLE,

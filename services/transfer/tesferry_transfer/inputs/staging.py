@@ -1,10 +1,8 @@
 """Puts a plan's inputs in its workspace."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 
 from tesferry.errors import StorageError, from_os_error
 from tesferry.files.rooted import Root
@@ -14,12 +12,11 @@ from tesferry.v1.plan_pb2 import PlannedInput, StoragePlan
 from tesferry.v1.task_pb2 import FileType
 from tesferry.v1.transfer_pb2 import FileResult, Route
 from tesferry_transfer.filesystem.listed_names import check_found_path
-from tesferry_transfer.filesystem.source import Source, write_at
+from tesferry_transfer.filesystem.source import write_at
 from tesferry_transfer.filesystem.temporary_files import TemporaryFile
 from tesferry_transfer.inputs.download import Downloader
 from tesferry_transfer.scheduling.call import Call
-from tesferry_transfer.scheduling.jobs import Claims, Job, Step, mismatch
-from tesferry_transfer.scheduling.retries import retry
+from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Steps, type_warning
 from tesferry_transfer.stores.base import Entry, Store
 from tesferry_transfer.stores.selection import Stores
 
@@ -35,6 +32,8 @@ _FILES_DURING_LISTING = 250
 
 
 class Stager:
+    """Each `_stage_` method is a generator, and so does nothing until its job is run."""
+
     def __init__(self, plan: StoragePlan, workspace: Root, stores: Stores, call: Call) -> None:
         self._plan = plan
         self._workspace = workspace
@@ -45,7 +44,9 @@ class Stager:
 
     def jobs(self) -> Iterator[Job]:
         for entry in self._plan.inputs:
-            yield Job(partial(self._input, entry), entry.index, entry.path, entry.url)
+            item = Item(entry.index, entry.path, entry.url)
+            stage = self._stage_url if entry.url else self._stage_content
+            yield Job(item, stage(entry, item))
 
     def prepare_mounts(self) -> None:
         """Create what executors mount or expect, once the inputs have shown their kinds."""
@@ -61,97 +62,90 @@ class Stager:
         except OSError as error:
             raise from_os_error(error, path) from None
 
-    def _input(self, entry: PlannedInput, job: Job) -> Iterator[Step]:
-        if not entry.url:
-            yield from self._inline(entry, job)
-            return
-        store, job.url = self._stores.for_input(entry.url)
-        job.route = Route.ROUTE_BIND if entry.path in self._bound else store.route
-        if job.route == Route.ROUTE_BIND and store.route != Route.ROUTE_MOUNT:
+    def _stage_content(self, entry: PlannedInput, item: Item) -> Steps:
+        item.route, content = Route.ROUTE_INLINE, entry.content.encode()
+        if self._claims.take(item.path, ""):
+            with self._replacing(item.path) as temporary:
+                write_at(temporary.fd, content, 0)
+            result = item.result(FileType.FILE, len(content))
+            result.warning = type_warning(item.path, entry.type, FileType.FILE)
+            yield result
+
+    def _stage_url(self, entry: PlannedInput, item: Item) -> Steps:
+        """Try the declared kind, by default a file, and then the other."""
+        store, item.url = self._stores.for_input(entry.url)
+        item.route = Route.ROUTE_BIND if entry.path in self._bound else store.route
+        if item.route == Route.ROUTE_BIND and store.route != Route.ROUTE_MOUNT:
             raise StorageError(
                 Reason.REASON_INVALID_CONFIG,
                 "the plan binds it, but no read route applies. Give the transfer service the "
                 "planner's GenericS3 Endpoint for this bucket.",
             )
-        expected, other = partial(self._file, store), partial(self._directory, store, "")
+        first, second = self._stage_file(store, item), self._stage_directory(store, item)
         if entry.type == FileType.DIRECTORY:
-            expected, other = other, expected
+            first, second = second, first
         try:
-            yield from expected(job)
+            yield from first
         except StorageError as error:
             if error.reason not in _OTHER_KIND:
                 raise
             try:
-                steps = list(other(job))
-            except StorageError as second:
-                raise second if error.reason == Reason.REASON_WRONG_KIND else error from None
-            if entry.type and steps and isinstance(found := steps[0], FileResult):
-                found.warning = mismatch(job.path, entry.type, found.type)
+                steps = list(second)
+            except StorageError as other:
+                raise other if error.reason == Reason.REASON_WRONG_KIND else error from None
+            if steps and isinstance(found := steps[0], FileResult):
+                wrong_type = type_warning(item.path, entry.type, found.type)
+                found.warning = f"{wrong_type} {found.warning}".strip()
             yield from steps
 
-    def _inline(self, entry: PlannedInput, job: Job) -> Iterator[Step]:
-        job.route, content = Route.ROUTE_INLINE, entry.content.encode()
-        if self._claims.take(job.path, ""):
-            with self._replacing(job.path) as draft:
-                write_at(draft.fd, content, 0)
-            result = job.result(FileType.FILE, len(content))
-            result.warning = mismatch(job.path, entry.type, FileType.FILE)
-            yield result
-
-    def _file(self, store: Store, job: Job) -> Iterator[Step]:
-        if job.route == Route.ROUTE_BIND:
-            yield job.result(
-                FileType.FILE, retry(self._call, job.route, partial(_size, store, job))
-            )
+    def _stage_file(self, store: Store, item: Item) -> Steps:
+        if item.route == Route.ROUTE_BIND:
+            info = self._call.retrier.run(item.route, store.stat, item.url)
+            yield item.result(FileType.FILE, info.size or 0)
             return
-        with self._replacing(job.path) as draft:
-            download = Downloader(store, job.url, draft.fd, self._call)
+        with self._replacing(item.path) as temporary:
+            download = Downloader(store, item.url, temporary.fd, self._call)
             download.run()
             # Only now is it certain that this input is a file, and so claims its path.
-            is_first = self._claims.take(job.path, urls.identity(job.url))
-            draft.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
+            is_first = self._claims.take(item.path, urls.identity(item.url))
+            temporary.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
         if is_first:
-            yield job.result(FileType.FILE, download.size)
+            result = item.result(FileType.FILE, download.size)
+            result.evidence, result.warning = download.evidence, download.warning
+            yield result
 
-    def _directory(self, store: Store, cursor: str, job: Job) -> Iterator[Step]:
-        page = retry(self._call, job.route, partial(store.list, job.url, cursor))
+    def _stage_directory(self, store: Store, item: Item, cursor: str = "") -> Steps:
+        """One page of a listing. Each of its entries, and each further page, becomes a job."""
+        page = self._call.retrier.run(item.route, store.list, item.url, cursor)
         if not cursor:
-            yield from self._make_directory(job)
-            yield job.result(FileType.DIRECTORY)
-        copy = partial(self._file, store)
-        children = [self._child(job, entry, copy) for entry in page.entries]
+            self._make_directory(item)
+            yield item.result(FileType.DIRECTORY)
+        children = []
+        for entry in page.entries:
+            child = item.child(entry.name)
+            children.append(Job(child, self._stage_listed(store, entry, child)))
         yield from children[:-_FILES_DURING_LISTING]
         for following in page.cursors:
-            yield replace(job, work=partial(self._directory, store, following))
+            yield Job(item, self._stage_directory(store, item, following))
         yield from children[-_FILES_DURING_LISTING:]
 
-    def _child(self, job: Job, entry: Entry, copy: Callable[[Job], Iterator[Step]]) -> Step:
-        path, url = f"{job.path.rstrip('/')}/{entry.name}", urls.child(job.url, entry.name)
-        work = self._make_directory if entry.is_directory else copy
-        child = Job(work, job.index, path, url, job.route)
-        try:
-            if entry.problem:
-                raise entry.problem
-            check_found_path(path)
-        except StorageError as error:
-            return child.failed(error)
-        return child
+    def _stage_listed(self, store: Store, entry: Entry, item: Item) -> Steps:
+        if entry.problem:
+            raise entry.problem
+        check_found_path(item.path)
+        if entry.is_directory:
+            self._make_directory(item)
+        else:
+            yield from self._stage_file(store, item)
 
-    def _make_directory(self, job: Job) -> tuple[()]:
-        if job.route != Route.ROUTE_BIND:
-            self._workspace.make_directory(job.path, DIRECTORY_MODE)
-        return ()
+    def _make_directory(self, item: Item) -> None:
+        if item.route != Route.ROUTE_BIND:
+            self._workspace.make_directory(item.path, DIRECTORY_MODE)
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[TemporaryFile]:
         with (
             self._workspace.locate(path, follow=False, parents=DIRECTORY_MODE) as place,
-            self._call.drafts.replacing(place, FILE_MODE, durable=False) as draft,
+            self._call.temporary_files.replacing(place, FILE_MODE, durable=False) as temporary,
         ):
-            yield draft
-
-
-def _size(store: Store, job: Job) -> int:
-    with store.read(job.url) as source:
-        assert isinstance(source, Source)
-        return source.size
+            yield temporary

@@ -12,8 +12,8 @@ from tesferry import limits
 from tesferry.errors import InvalidError, StorageError
 from tesferry.files import paths, patterns
 from tesferry.files.rooted import Root
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
 
 _FLAGS = fnmatch.CASE | fnmatch.FORCEUNIX | fnmatch.DOTMATCH
 # An escape, a bracket expression, or one character.
@@ -23,10 +23,10 @@ _STARS_BEFORE_NAME = re.compile(r"/\*\*(?=[^*/])")
 _ENTERABLE = (stat.S_IFDIR, stat.S_IFLNK)
 
 
-def matches(workspace: Root, pattern: str, call: Call) -> list[str]:
+def matches(workspace: Root, pattern: str, cancel: CancelToken) -> list[str]:
     """The matching files and directories, sorted. As in a shell, `*` and `**` skip names that
     start with a dot, and `**` does not descend through a link."""
-    search = _Search(workspace, call)
+    search = _Search(workspace, cancel)
     found: set[str] = set()
     for alternative in patterns.alternatives(pattern):
         # Nextflow's `**.txt` means `**/*.txt`.
@@ -57,9 +57,9 @@ def name_matcher(component: str) -> re.Pattern[str]:
 class _Search:
     """Lists each directory once, however many alternatives pass through it."""
 
-    def __init__(self, workspace: Root, call: Call) -> None:
+    def __init__(self, workspace: Root, cancel: CancelToken) -> None:
         self._workspace = workspace
-        self._call = call
+        self._cancel = cancel
         self._listings: dict[str, dict[str, int]] = {}
         self._names = self._comparisons = 0
 
@@ -86,7 +86,7 @@ class _Search:
     def _children(self, directories: Iterable[str], component: str) -> Iterator[tuple[str, int]]:
         is_literal = patterns.is_literal(component)
         for directory in directories:
-            self._call.check()
+            self._cancel.check()
             listing = self._listing(directory)
             self._comparisons += 1 if is_literal else 1 + len(listing)
             _keep_within(self._comparisons, limits.PATTERN_COMPARISONS, "comparisons of names")

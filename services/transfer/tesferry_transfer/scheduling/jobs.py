@@ -1,9 +1,9 @@
 """The unit of work of staging and publishing: one file or directory."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tesferry.errors import InvalidError, TesferryError, failure, quoted
 from tesferry.storage import urls
@@ -12,21 +12,21 @@ from tesferry.v1.task_pb2 import FileType
 from tesferry.v1.transfer_pb2 import FileResult, Route
 
 Step: TypeAlias = "FileResult | Job"
+Steps: TypeAlias = Iterator[Step]
 
 
 @dataclass(slots=True)
-class Job:
-    """Work on one file or directory, which yields results and further jobs.
+class Item:
+    """A file or directory, as results name it. `index` is that of its entry in the task."""
 
-    A job never waits for another, so any number of calls can share a few threads. An error ends
-    it with a failed result that names `path` and `url`.
-    """
-
-    work: Callable[["Job"], Iterable[Step]]
     index: int
     path: str
     url: str
     route: Route.ValueType = Route.ROUTE_UNSPECIFIED
+
+    def child(self, name: str) -> "Item":
+        path = f"{self.path.rstrip('/')}/{name}"
+        return Item(self.index, path, urls.child(self.url, name), self.route)
 
     def result(
         self, kind: FileType.ValueType = FileType.FILE_TYPE_UNSPECIFIED, size: int = 0
@@ -47,6 +47,17 @@ class Job:
             failure(error.reason, f"{quoted(self.path)}{url}: {error}", retryable=error.retryable)
         )
         return result
+
+
+class Job(NamedTuple):
+    """Work on one item: a generator, not yet started, of results and further jobs.
+
+    A job never waits for another, so any number of calls can share a few threads. An error ends
+    it with a failed result that names the item.
+    """
+
+    item: Item
+    steps: Steps
 
 
 class Claims:
@@ -71,7 +82,7 @@ class Claims:
         return holder is None
 
 
-def mismatch(path: str, declared: FileType.ValueType, found: FileType.ValueType) -> str:
+def type_warning(path: str, declared: FileType.ValueType, found: FileType.ValueType) -> str:
     """The warning for an entry whose declared type is wrong, or ""."""
     if declared in (FileType.FILE_TYPE_UNSPECIFIED, found):
         return ""

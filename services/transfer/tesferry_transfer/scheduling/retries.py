@@ -2,18 +2,22 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+import structlog
 import tenacity
 
 from tesferry.errors import PASSING_REASONS, StorageError, from_os_error
+from tesferry.process.cancellation import CancelToken
 from tesferry.process.logs import label
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer import metrics
 from tesferry_transfer.filesystem.temporary_files import LeftoverError
-from tesferry_transfer.scheduling.call import Call
 
+log = structlog.get_logger()
+
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _BACKOFF = tenacity.wait_random_exponential(0.25, max=10)
@@ -31,49 +35,60 @@ class AnswerError(StorageError):
 
 
 class GaveUpError(StorageError):
-    """Every try failed. The caller may repeat its call; an enclosing `retry` does not."""
+    """Every try failed. The caller may repeat its call; an enclosing `Retrier.run` does not."""
 
 
-def retry(
-    call: Call, route: Route.ValueType, action: Callable[[], T], *, cleaning_up: bool = False
-) -> T:
-    """Run `action` until it succeeds, fails for good, or has used the configured tries.
+class Retrier:
+    """Retries the requests of one call."""
 
-    Cleaning up goes on after the call is cancelled, and so gets only a few quick tries.
-    """
-    try:
-        return _attempt(action)
-    except StorageError as error:
-        if not _may_pass(error):
-            raise
-        # tenacity's bookkeeping would weigh on every small file, so it starts at the first failure.
-        replay = [error]
+    def __init__(self, attempts: int, cancel: CancelToken) -> None:
+        self._attempts = attempts
+        self._cancel = cancel
 
-    def attempt() -> T:
-        if replay:
-            raise replay.pop()
-        return _attempt(action)
+    def run(
+        self, route: Route.ValueType, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Call `action` until it succeeds, fails for good, or has used the configured tries."""
+        return self._retry(route, lambda: action(*args, **kwargs), cleaning_up=False)
 
-    def note(state: tenacity.RetryCallState) -> None:
-        if not cleaning_up:
-            call.check()
-        store = label(Route.Name(route))
-        metrics.RETRIES.labels(store).inc()
-        call.log.info("trying again", store=store, cause=str(_error_of(state)))
+    def clean_up(self, route: Route.ValueType, action: Callable[[], T]) -> T:
+        """As `run`, but with a few quick tries that go on after the call is canceled."""
+        return self._retry(route, action, cleaning_up=True)
 
-    attempts = _CLEAN_UP_ATTEMPTS if cleaning_up else call.capacity.attempts
-    try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            stop=tenacity.stop_after_attempt(attempts),
-            wait=_BACKOFF if cleaning_up else _as_asked,
-            before_sleep=note,
-            sleep=time.sleep if cleaning_up else call.sleep,
-        )(attempt)
-    except tenacity.RetryError as exhausted:
-        last = exhausted.last_attempt.exception()
-        assert isinstance(last, StorageError)
-        raise GaveUpError(last.reason, f"{last} Tries made: {attempts}.") from None
+    def _retry(self, route: Route.ValueType, action: Callable[[], T], *, cleaning_up: bool) -> T:
+        try:
+            return _attempt(action)
+        except StorageError as error:
+            if not _may_pass(error):
+                raise
+            # tenacity would weigh on every small file, so it starts at the first failure.
+            replay = [error]
+
+        def attempt() -> T:
+            if replay:
+                raise replay.pop()
+            return _attempt(action)
+
+        def note(state: tenacity.RetryCallState) -> None:
+            if not cleaning_up:
+                self._cancel.check()
+            store = label(Route.Name(route))
+            metrics.RETRIES.labels(store).inc()
+            log.info("trying again", store=store, cause=str(_error_of(state)))
+
+        attempts = _CLEAN_UP_ATTEMPTS if cleaning_up else self._attempts
+        try:
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(_may_pass),
+                stop=tenacity.stop_after_attempt(attempts),
+                wait=_BACKOFF if cleaning_up else _as_asked,
+                before_sleep=note,
+                sleep=time.sleep if cleaning_up else self._cancel.sleep,
+            )(attempt)
+        except tenacity.RetryError as exhausted:
+            last = exhausted.last_attempt.exception()
+            assert isinstance(last, StorageError)
+            raise GaveUpError(last.reason, f"{last} Tries made: {attempts}.") from None
 
 
 def _attempt(action: Callable[[], T]) -> T:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
+import structlog
+
 from tesferry import limits
 from tesferry.errors import InvalidError, TesferryError, from_os_error
 from tesferry.process.logs import label
@@ -16,6 +18,8 @@ from tesferry.v1.transfer_pb2 import FileResult, Progress, Route
 from tesferry_transfer import metrics
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.jobs import Job, Step
+
+log = structlog.get_logger()
 
 _REPORT_SECONDS = 0.1
 _TURN_SECONDS = 0.05
@@ -61,8 +65,10 @@ class Schedule:
                     finished = not (self._turns or self._waiting)
                 if self._error:
                     raise self._error
-                self._call.check()
+                self._call.cancel.check()
                 self._count(results)
+                while self._call.warnings:
+                    results.append(FileResult(warning=self._call.warnings.popleft()))
                 for batch in parts.batches(results) if results else [[]]:
                     yield Report(batch, self.progress())
         except BaseException as error:
@@ -74,11 +80,11 @@ class Schedule:
     def progress(self) -> Progress:
         done = self.files + self.failures
         found = done + len(self._results) + len(self._waiting) + self._turns
-        return Progress(files_done=done, files_found=found, bytes_moved=self._call.bytes_moved)
+        return Progress(files_done=done, files_found=found, bytes_moved=self._call.meter.total)
 
     def _stop(self, error: BaseException) -> None:
         self._error = self._error or error
-        self._call.cancel()
+        self._call.cancel.cancel()
 
     def _has_work(self) -> bool:
         return bool(self._waiting) and len(self._results) < _MOST_UNREPORTED and not self._error
@@ -91,6 +97,7 @@ class Schedule:
 
     def _take_turn(self) -> None:
         self._call.capacity.cores.gather()
+        structlog.contextvars.bind_contextvars(task_id=self._call.task_id)
         ends = time.monotonic() + _TURN_SECONDS
         steps: list[Step] = []
         try:
@@ -128,14 +135,14 @@ class Schedule:
             )
 
     def _do(self, job: Job) -> list[Step]:
-        self._call.check()
+        self._call.cancel.check()
         steps: list[Step] = []
         try:
-            steps.extend(job.work(job))
+            steps.extend(job.steps)
         except TesferryError as error:
-            steps.append(job.failed(error))
+            steps.append(job.item.failed(error))
         except OSError as error:
-            steps.append(job.failed(from_os_error(error)))
+            steps.append(job.item.failed(from_os_error(error)))
         return steps
 
     def _count(self, results: list[FileResult]) -> None:
@@ -160,4 +167,4 @@ class Schedule:
         result.failure.field = f"{self._entries}[{result.index}]"
         reason = label(Reason.Name(result.failure.reason))
         metrics.ERRORS.labels(label(Route.Name(result.route)), reason).inc()
-        self._call.log.warning("file failed", reason=reason, cause=result.failure.message)
+        log.warning("file failed", reason=reason, cause=result.failure.message)

@@ -1,10 +1,11 @@
 """The store interface.
 
-A store makes one try at each operation. Retries, resuming, concurrency and safe local names are
-written once, above it. It raises StorageError, or OSError for a local file, and the reason says
-all that its callers need: NOT_FOUND and WRONG_KIND send staging to look for the other kind of
-entry, UNAVAILABLE and SOURCE_CHANGED are tried again, and any other is final. Messages give the
-cause and the remedy; the caller adds the file's name.
+Retries, resuming, concurrency and safe local names are written once, above the stores. A store
+retries only inside an operation of many requests, so that finished parts are kept. It raises
+StorageError, or OSError for a local file, and the reason says all that its callers need: NOT_FOUND
+and WRONG_KIND send staging to look for the other kind of entry, UNAVAILABLE and SOURCE_CHANGED are
+tried again, and any other is final. Messages give the cause and the remedy; the caller adds the
+file's name.
 
 A store object serves one call, from many threads at once.
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from tesferry.errors import StorageError
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
 
 
@@ -58,6 +60,8 @@ class Download:
     chunks: Iterable[bytes | memoryview]
     size: int | None
     version: str = ""
+    mtime_ns: int | None = None
+    executable: bool = False
 
 
 class Store(ABC):
@@ -71,6 +75,13 @@ class Store(ABC):
 
         Following every cursor gives each file and each empty directory exactly once. A directory
         that does not exist is an error, never an empty page.
+        """
+
+    @abstractmethod
+    def stat(self, url: str) -> FileInfo:
+        """What a read would find now, without the bytes.
+
+        It asks the store itself, with the credentials of a read, and fails where a read would.
         """
 
     @abstractmethod

@@ -10,9 +10,10 @@ from tesferry.errors import StorageError, from_os_error
 from tesferry.files import paths
 from tesferry.files.rooted import Place, Root, require_regular
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
-from tesferry_transfer.filesystem.temporary_files import removed_on_failure
-from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.filesystem.temporary_files import TemporaryFiles, removed_on_failure
+from tesferry_transfer.scheduling.meter import ByteMeter
 from tesferry_transfer.stores.base import Entry, Page, Span, Store
 
 _DIRECTORY_MODE = 0o755
@@ -25,9 +26,12 @@ class DirectoryStore(Store):
     # Whether a file may take the place of a link. It is never written through one.
     replaces_links = False
 
-    def __init__(self, root: Root, call: Call, *, direct: bool = False) -> None:
+    def __init__(
+        self, root: Root, meter: ByteMeter, temporary_files: TemporaryFiles, *, direct: bool = False
+    ) -> None:
         self._root = root
-        self._call = call
+        self._meter = meter
+        self._temporary_files = temporary_files
         self._direct = direct
 
     @abstractmethod
@@ -42,8 +46,12 @@ class DirectoryStore(Store):
         ]
         return Page(entries, [entry.name for entry in entries if entry.is_directory])
 
+    def stat(self, url: str) -> FileInfo:
+        with self.read(url) as source:  # Only opening it shows that it may be read.
+            return source.info
+
     def read(self, url: str, span: Span | None = None) -> Source:
-        return Source(self._root, self.path_of(url), self._call)
+        return Source(self._root, self.path_of(url), self._meter)
 
     def copy(self, url: str, source: Source) -> None:
         """Give the file its bytes, unless the source already is that file."""
@@ -54,13 +62,13 @@ class DirectoryStore(Store):
                     return
                 if not (self.replaces_links and stat.S_ISLNK(present.st_mode)):
                     require_regular(present)
-            mode = 0o755 if source.executable else 0o644
+            mode = 0o755 if source.info.executable else 0o644
             if self._direct:
                 with _overwriting(place, mode) as fd:
                     source.copy_to(fd)
             else:
-                with self._call.drafts.replacing(place, mode, durable=True) as draft:
-                    source.copy_to(draft.fd)
+                with self._temporary_files.replacing(place, mode, durable=True) as temporary:
+                    source.copy_to(temporary.fd)
 
     def make_directory(self, url: str) -> None:
         self._root.make_directory(self.path_of(url), _DIRECTORY_MODE)

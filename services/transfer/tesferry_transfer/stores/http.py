@@ -10,10 +10,11 @@ from functools import cache
 from urllib.parse import quote, urljoin
 
 from tesferry.errors import StorageError
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Page, Span, Store
 from tesferry_transfer.stores.locators import Locator
@@ -34,10 +35,10 @@ class HttpStore(Store):
 
     route = Route.ROUTE_HTTP
 
-    def __init__(self, connections: Connections, guard: Guard, call: Call) -> None:
+    def __init__(self, connections: Connections, guard: Guard, cancel: CancelToken) -> None:
         self._connections = connections
         self._check_for_proxy = cache(guard.check_for_proxy)
-        self._call = call
+        self._cancel = cancel
         self._logins = Logins()
         self._ca_file = os.environ.get("REQUESTS_CA_BUNDLE") or None
 
@@ -46,6 +47,12 @@ class HttpStore(Store):
             Reason.REASON_INVALID_TASK,
             "HTTP cannot list a directory. Give each file as its own input.",
         )
+
+    def stat(self, url: str) -> FileInfo:
+        # Not HEAD, which a URL that is signed for GET does not allow.
+        with self._request("GET", url, {}) as response:
+            version = _strong_validator(response)
+            return FileInfo(response.length, version, response.last_modified_ns())
 
     @contextmanager
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
@@ -86,7 +93,7 @@ class HttpStore(Store):
                 sent["Authorization"] = basic_login(login.user, login.password)
             target, body = _sendable(hop.target), source.chunks() if source else None
             with self._connections.request(
-                origin, method, target, sent, body, call=self._call
+                origin, method, target, sent, body, cancel=self._cancel
             ) as response:
                 if 200 <= response.status < 300:
                     yield response

@@ -14,7 +14,8 @@ from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.source import Source
-from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.filesystem.temporary_files import TemporaryFiles
+from tesferry_transfer.scheduling.meter import ByteMeter
 from tesferry_transfer.stores.base import Page, Span
 from tesferry_transfer.stores.directory import DirectoryStore
 
@@ -28,13 +29,14 @@ class MountStore(DirectoryStore):
         self,
         mount: S3ReadMount | S3WriteMount,
         root: Root,
-        call: Call,
+        meter: ByteMeter,
+        temporary_files: TemporaryFiles,
         size_in_bucket: Callable[[str], int | None],
     ) -> None:
         direct = (
             isinstance(mount, S3WriteMount) and mount.publish == PublishMode.PUBLISH_MODE_DIRECT
         )
-        super().__init__(root, call, direct=direct)
+        super().__init__(root, meter, temporary_files, direct=direct)
         self._mount = mount
         self._size_in_bucket = size_in_bucket
 

@@ -3,6 +3,7 @@
 import socket
 import ssl
 from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
 
 import httptools
 
@@ -60,6 +61,12 @@ class Response:
     def header(self, name: str) -> str:
         """A header's value, read as Latin-1, or ""."""
         return self._message.headers.get(name.lower().encode(), b"").decode("latin-1").strip()
+
+    def last_modified_ns(self) -> int | None:
+        try:
+            return int(parsedate_to_datetime(self.header("Last-Modified")).timestamp()) * 10**9
+        except (ValueError, OverflowError):
+            return None
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         """The body as it was sent, in chunks that last until the next one is taken.

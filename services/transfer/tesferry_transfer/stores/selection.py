@@ -37,16 +37,16 @@ class Backends:
     def s3(self, name: str, call: Call) -> S3Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
         bucket = Bucket(name, Settings(entry, self._s3_clients), self._s3_connections)
-        return S3Store(bucket, entry.kms_key_id, call)
+        return S3Store(bucket, entry.kms_key_id, call.cancel, call.retrier, call.parts)
 
     def by_scheme(self, scheme: str, call: Call) -> Store:
         match scheme:
             case "http" | "https":
-                return HttpStore(self._http_connections, self._guard, call)
+                return HttpStore(self._http_connections, self._guard, call.cancel)
             case "ftp":
-                return FtpStore(self._guard, call)
+                return FtpStore(self._guard, call.cancel, call.capacity.idle_timeout)
             case "file":
-                return SharedStore(self.config.shared_volume, call)
+                return SharedStore(self.config.shared_volume, call.meter, call.temporary_files)
         raise StorageError(
             Reason.REASON_INVALID_TASK,
             f"its scheme is not supported. Use one of {', '.join(urls.SCHEMES)}.",
@@ -91,7 +91,13 @@ class Stores:
         if mount := routes.find_route(mounts, endpoint, target):
             return call.open_once(
                 (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),
-                lambda: MountStore(mount, self._open_mount(mount.root), call, self._size_in_bucket),
+                lambda: MountStore(
+                    mount,
+                    self._open_mount(mount.root),
+                    call.meter,
+                    call.temporary_files,
+                    self._size_in_bucket,
+                ),
             )
         return self._s3(target.bucket)
 
@@ -99,4 +105,4 @@ class Stores:
         return self._call.open_once(("s3", bucket), lambda: self._backends.s3(bucket, self._call))
 
     def _size_in_bucket(self, url: str) -> int | None:
-        return self._s3(urls.s3_object(url).bucket).size(url)
+        return self._s3(urls.s3_object(url).bucket).stat(url).size

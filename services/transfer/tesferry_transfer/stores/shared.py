@@ -10,7 +10,8 @@ from tesferry.v1.config_pb2 import SharedVolume
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.source import Source
-from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.filesystem.temporary_files import TemporaryFiles
+from tesferry_transfer.scheduling.meter import ByteMeter
 from tesferry_transfer.stores.directory import DirectoryStore
 
 
@@ -18,14 +19,18 @@ class SharedStore(DirectoryStore):
     route = Route.ROUTE_FILE
     replaces_links = True
 
-    def __init__(self, volume: SharedVolume, call: Call) -> None:
+    def __init__(
+        self, volume: SharedVolume, meter: ByteMeter, temporary_files: TemporaryFiles
+    ) -> None:
         if not (volume.host_base_path and volume.container_base_path):
             raise StorageError(
                 Reason.REASON_NOT_CONFIGURED,
                 "file: URLs are off. Set both HOST_BASE_PATH and CONTAINER_BASE_PATH.",
             )
         self._base = paths.normalise(volume.host_base_path)
-        super().__init__(Root(volume.container_base_path, seen_as=[self._base]), call)
+        super().__init__(
+            Root(volume.container_base_path, seen_as=[self._base]), meter, temporary_files
+        )
 
     def path_of(self, url: str) -> str:
         path = paths.below(paths.normalise(urls.file_path(url)), self._base)

@@ -20,9 +20,10 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from tesferry.errors import StorageError
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.response import Response, connection_error
+from tesferry_transfer.stores.sockets import interruptible
 
 Dial = Callable[[tuple[str, int], float], socket.socket]
 
@@ -59,11 +60,11 @@ class Connections:
         headers: Mapping[str, str],
         body: bytes | Iterable[bytes] | None = None,
         *,
-        call: Call | None,
+        cancel: CancelToken | None,
     ) -> Iterator[Response]:
         """Send `target` exactly as given, with a body of the length that `headers` state.
 
-        Cancelling `call` interrupts the exchange.
+        Cancelling `cancel` interrupts the exchange.
         """
         if (proxy := self.proxy_for(origin)) and origin.scheme == "http":
             target = f"http://{origin.authority}{target}"
@@ -72,12 +73,12 @@ class Connections:
         connection = self._reuse(origin) or self._connect(origin)
         try:
             with (
-                call.interruptible(connection) if call else nullcontext(),
+                interruptible(connection, cancel) if cancel else nullcontext(),
                 closing(_exchange(connection, head, body, origin.authority)) as response,
             ):
                 yield response
-            if call:
-                call.check()  # Cancelling may have shut the socket down.
+            if cancel:
+                cancel.check()  # Cancelling may have shut the socket down.
         except BaseException:
             connection.close()
             raise

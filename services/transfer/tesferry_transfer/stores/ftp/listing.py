@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.ftp.session import Session
+from tesferry_transfer.stores.sockets import interruptible
 
 Kind = Literal["file", "directory", "link", "special"]
 
@@ -39,13 +40,13 @@ class Listing(NamedTuple):
     has_ids: bool
 
 
-def read_listing(session: Session, path: str, call: Call) -> Listing:
+def read_listing(session: Session, path: str, cancel: CancelToken) -> Listing:
     """Every name but `.` and `..`. The path is not passed to LIST, which would glob it."""
     session.voidcmd(f"CWD {path}")
     try:
-        text, parse = _receive(session, "MLSD", call), _mlsd_names
+        text, parse = _receive(session, "MLSD", cancel), _mlsd_names
     except ftplib.error_perm:
-        text, parse = _list(session, call), _list_names
+        text, parse = _list(session, cancel), _list_names
     lines = [line.removesuffix("\r") for line in text.decode(errors="surrogateescape").split("\n")]
     names = [
         (name, kind)
@@ -57,15 +58,15 @@ def read_listing(session: Session, path: str, call: Call) -> Listing:
     return Listing(names, hashlib.sha256(text).hexdigest()[:16], has_ids)
 
 
-def _list(session: Session, call: Call) -> bytes:
+def _list(session: Session, cancel: CancelToken) -> bytes:
     """Some servers hide dot files without `-a`, and others take it for a name."""
     try:
-        if text := _receive(session, "LIST -a", call):
+        if text := _receive(session, "LIST -a", cancel):
             return text
     except ftplib.error_perm:
         pass
     try:
-        return _receive(session, "LIST", call)
+        return _receive(session, "LIST", cancel)
     except ftplib.error_perm as error:
         # Some answer 550 for an empty directory. Only its text tells that from a closed one.
         if not str(error).startswith("550") or _NOT_PERMITTED.search(str(error)):
@@ -73,9 +74,9 @@ def _list(session: Session, call: Call) -> bytes:
         return b""
 
 
-def _receive(session: Session, command: str, call: Call) -> bytes:
+def _receive(session: Session, command: str, cancel: CancelToken) -> bytes:
     text = bytearray()
-    with session.transfercmd(command) as data, call.interruptible(data):
+    with session.transfercmd(command) as data, interruptible(data, cancel):
         while chunk := data.recv(MIB):
             text += chunk
             if len(text) > _MOST_BYTES:

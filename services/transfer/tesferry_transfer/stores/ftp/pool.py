@@ -5,12 +5,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 
-from tesferry.errors import StorageError
+import structlog
+
+from tesferry.errors import StorageError, TesferryError
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.ftp.session import Session, translated
 from tesferry_transfer.stores.locators import Login, Server
+from tesferry_transfer.stores.sockets import interruptible
+
+log = structlog.get_logger()
 
 _MOST_SESSIONS = 8
 _CLEAN_UP_SECONDS = 5
@@ -24,16 +29,19 @@ class Pool:
     worked, a refusal never leads to an anonymous one: the pool makes do with the sessions it has.
     """
 
-    def __init__(self, server: Server, login: Login | None, guard: Guard, call: Call) -> None:
+    def __init__(
+        self, server: Server, login: Login | None, guard: Guard, cancel: CancelToken, timeout: float
+    ) -> None:
         self.server = server
         self._login = login
         self._guard = guard
-        self._call = call
+        self.cancel = cancel
+        self.timeout = timeout
         self._settled = False
         self._limit = _MOST_SESSIONS
         self._count = 0
         self._idle: list[Session] = []
-        self._failure: StorageError | None = None
+        self._failure: TesferryError | None = None
         self._changed = threading.Condition()
 
     @contextmanager
@@ -41,7 +49,7 @@ class Pool:
         """A session that cancelling interrupts. Errors in the block are taken as the server's."""
         session = self._take()
         try:
-            with self._call.interruptible(session.sock), translated(self.server, writing=writing):
+            with interruptible(session.sock, self.cancel), translated(self.server, writing=writing):
                 yield session
         finally:
             self._give_back(session)
@@ -49,7 +57,7 @@ class Pool:
     @contextmanager
     def last_session(self) -> Iterator[Session]:
         """A brief session for cleaning up after the call was cancelled."""
-        session = self._open(_CLEAN_UP_SECONDS, interruptible=False)
+        session = self._open(_CLEAN_UP_SECONDS, cancelable=False)
         with closing(session), translated(self.server, writing=True):
             yield session
 
@@ -62,8 +70,8 @@ class Pool:
     def _take(self) -> Session:
         while not (session := self._idle_or_room()):
             try:
-                session = self._open(self._call.capacity.idle_timeout)
-            except StorageError as error:
+                session = self._open(self.timeout)
+            except TesferryError as error:
                 with self._changed:
                     self._count -= 1
                     self._changed.notify_all()
@@ -83,7 +91,7 @@ class Pool:
             earlier = self._failure
             while not self._idle and self._count >= (self._limit if self._settled else 1):
                 self._changed.wait(_CANCEL_CHECK_SECONDS)
-                self._call.check()
+                self.cancel.check()
                 # Those who wait share a failure, or each in turn would wait out a dead server.
                 if self._failure and self._failure is not earlier:
                     raise StorageError(self._failure.reason, str(self._failure))
@@ -99,14 +107,14 @@ class Pool:
                 self.close()  # What broke this session has probably broken the idle ones too.
             self._changed.notify_all()
 
-    def _open(self, timeout: float, *, interruptible: bool = True) -> Session:
-        if interruptible:
-            self._call.check()
+    def _open(self, timeout: float, *, cancelable: bool = True) -> Session:
+        if cancelable:
+            self.cancel.check()
         with translated(self.server), ExitStack() as cleanup:
             connection = self._guard.dial((self.server.host, self.server.port), timeout)
             session = Session(connection, timeout)
             cleanup.callback(session.close)
-            with self._call.interruptible(connection) if interruptible else nullcontext():
+            with interruptible(connection, self.cancel) if cancelable else nullcontext():
                 if session.getresp().startswith("1"):
                     session.getresp()
                 self._log_in(session)
@@ -132,6 +140,6 @@ class Pool:
                     "one. Check .netrc, or TESK_FTP_USERNAME, TESK_FTP_PASSWORD and "
                     "TESK_FTP_HOSTS.",
                 ) from None
-            self._call.log.warning("FTP login refused, trying anonymously", server=str(self.server))
+            log.warning("FTP login refused, trying anonymously", server=str(self.server))
             self._login = None
             self._log_in(session)

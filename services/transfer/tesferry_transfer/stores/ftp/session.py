@@ -4,6 +4,7 @@ import ftplib
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import NamedTuple
 
 from tesferry.errors import StorageError
@@ -28,6 +29,14 @@ class Stamp(NamedTuple):
     @property
     def version(self) -> str:
         return f"{self.size} {self.modified}" if self.size is not None and self.modified else ""
+
+    @property
+    def mtime_ns(self) -> int | None:
+        try:
+            utc = datetime.strptime(self.modified.strip()[:14] + "Z", "%Y%m%d%H%M%S%z")
+        except ValueError:
+            return None
+        return int(utc.timestamp()) * 10**9
 
 
 class Session(ftplib.FTP):

@@ -10,10 +10,11 @@ from urllib.parse import unquote
 from tesferry import limits
 from tesferry.errors import StorageError, quoted
 from tesferry.files import paths
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing
@@ -22,6 +23,7 @@ from tesferry_transfer.stores.ftp.session import Session, Stamp, check_sendable,
 from tesferry_transfer.stores.ftp.upload import Uploader
 from tesferry_transfer.stores.locators import Locator, Login, Server
 from tesferry_transfer.stores.logins import Logins
+from tesferry_transfer.stores.sockets import interruptible
 
 # With every byte of a known size in hand, asking again is quicker than waiting for the reply.
 _CLOSING_SECONDS = 5
@@ -34,9 +36,10 @@ class FtpStore(Store):
 
     route = Route.ROUTE_FTP
 
-    def __init__(self, guard: Guard, call: Call) -> None:
+    def __init__(self, guard: Guard, cancel: CancelToken, idle_timeout: float) -> None:
         self._guard = guard
-        self._call = call
+        self._cancel = cancel
+        self._idle_timeout = idle_timeout
         self._logins = Logins()
         self._servers: dict[tuple[Server, Login | None], tuple[Pool, Uploader]] = {}
         self._lock = threading.Lock()
@@ -45,7 +48,7 @@ class FtpStore(Store):
         pool, _, top = self._locate(url)
         above, _, below = cursor.partition("/")
         with pool.session() as session:
-            listing = read_listing(session, paths.join(top, below), self._call)
+            listing = read_listing(session, paths.join(top, below), self._cancel)
             entries = [_entry(session, top, below, name, kind) for name, kind in listing.names]
         repeats = above.split().count(listing.digest)
         if repeats > (0 if listing.has_ids else _MOST_LOOKALIKES) or (
@@ -58,6 +61,11 @@ class FtpStore(Store):
         directories = (entry.name for entry in entries if entry.is_directory)
         return Page(entries, [f"{above} {listing.digest}/{name}" for name in directories])
 
+    def stat(self, url: str) -> FileInfo:
+        """There is no strong version, since any writer can set a file's time."""
+        with self.read(url) as download:
+            return FileInfo(download.size, "", download.mtime_ns)
+
     @contextmanager
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
         pool, _, path = self._locate(url)
@@ -67,7 +75,7 @@ class FtpStore(Store):
                 session = starting.enter_context(pool.session())
                 stamp = session.stamp(path)
                 data = starting.enter_context(_retrieve(session, path, stamp, span))
-                starting.enter_context(self._call.interruptible(data))
+                starting.enter_context(interruptible(data, self._cancel))
                 # Only this store's errors may pass through the session, not the reader's.
                 held.callback(starting.pop_all().close)
 
@@ -93,7 +101,7 @@ class FtpStore(Store):
                         raise _changed()
                 yield last
 
-            yield Download(chunks(), stamp.size, stamp.version)
+            yield Download(chunks(), stamp.size, stamp.version, stamp.mtime_ns)
 
     def write(self, url: str, source: Source) -> None:
         _, uploader, path = self._locate(url)
@@ -109,7 +117,7 @@ class FtpStore(Store):
             pool.close()
 
     def _patience(self, stamp: Stamp) -> float:
-        idle_timeout = self._call.capacity.idle_timeout
+        idle_timeout = self._idle_timeout
         return idle_timeout if stamp.size is None else min(idle_timeout, _CLOSING_SECONDS)
 
     def _locate(self, url: str) -> tuple[Pool, Uploader, str]:
@@ -117,8 +125,8 @@ class FtpStore(Store):
         key = locator.server, locator.login or self._logins.for_ftp(locator.server)
         with self._lock:
             if key not in self._servers:
-                pool = Pool(*key, self._guard, self._call)
-                self._servers[key] = pool, Uploader(pool, self._call)
+                pool = Pool(*key, self._guard, self._cancel, self._idle_timeout)
+                self._servers[key] = pool, Uploader(pool)
         path = unquote(locator.target.partition("?")[0], errors="surrogateescape")
         check_sendable(path)  # An upload would otherwise find out only at its rename.
         return *self._servers[key], "/" + path.lstrip("/")

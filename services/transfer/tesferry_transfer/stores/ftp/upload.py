@@ -9,16 +9,20 @@ import socket
 import threading
 from contextlib import suppress
 
-from tesferry.errors import StorageError
+import structlog
+
+from tesferry.errors import StorageError, TesferryError
 from tesferry.files import paths
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.source import Source
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.ftp.listing import read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
 from tesferry_transfer.stores.ftp.session import Session
+from tesferry_transfer.stores.sockets import interruptible
 
-_DRAFT = ".tesferry-"
+log = structlog.get_logger()
+
+TEMPORARY_PREFIX = ".tesferry-"
 
 
 class Uploader:
@@ -28,9 +32,8 @@ class Uploader:
     writer is in fact alive, its rename fails, and it tries again.
     """
 
-    def __init__(self, pool: Pool, call: Call) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._call = call
         self._direct = os.environ.get("TESFERRY_FTP_PUBLISH") == "direct"
         self._leftovers: dict[str, list[str]] = {}
         self._lock = threading.Lock()
@@ -38,29 +41,32 @@ class Uploader:
     def upload(self, path: str, source: Source) -> None:
         directory, name = posixpath.split(path)
         digest = hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:16]
-        stem = paths.join(directory, f"{_DRAFT}{digest}-")
-        draft = path if self._direct else stem + secrets.token_hex(6)
+        stem = paths.join(directory, f"{TEMPORARY_PREFIX}{digest}-")
+        temporary = path if self._direct else stem + secrets.token_hex(6)
         started = False
         try:
             with self._pool.session(writing=True) as session:
                 for leftover in self._prepare(session, directory):
                     if leftover.startswith(stem):
                         session.obeys(f"DELE {leftover}")
-                with session.transfercmd(f"STOR {draft}") as data, self._call.interruptible(data):
+                with (
+                    session.transfercmd(f"STOR {temporary}") as data,
+                    interruptible(data, self._pool.cancel),
+                ):
                     started = True
                     sent = _send(data, source)
-                confirmed = session.acknowledges(self._call.capacity.idle_timeout)
+                confirmed = session.acknowledges(self._pool.timeout)
             with self._pool.session(writing=True) as session:
-                size = session.size_of(draft)
+                size = session.size_of(temporary)
                 if not sent or size not in ((source.size, None) if confirmed else (source.size,)):
                     raise _incomplete()
-                if draft != path and not _replaces(session, draft, path):
+                if temporary != path and not _replaces(session, temporary, path):
                     names = self._names(session, directory)
-                    swept = names is not None and posixpath.basename(draft) not in names
+                    swept = names is not None and posixpath.basename(temporary) not in names
                     raise _incomplete() if swept else _not_renamed()
         except BaseException:
             if started:
-                self._remove(draft)
+                self._remove(temporary)
             raise
 
     def make_directory(self, path: str) -> None:
@@ -77,26 +83,26 @@ class Uploader:
                 self._leftovers[directory] = [
                     paths.join(directory, name)
                     for name in names or ()
-                    if name.startswith(_DRAFT) and "/" not in name
+                    if name.startswith(TEMPORARY_PREFIX) and "/" not in name
                 ]
             return self._leftovers[directory]
 
     def _names(self, session: Session, directory: str) -> list[str] | None:
         try:
-            return [name for name, _ in read_listing(session, directory, self._call).names]
+            return [name for name, _ in read_listing(session, directory, self._pool.cancel).names]
         except (ftplib.error_perm, StorageError):  # A drop box may allow writing without listing.
             if session.in_step:
                 return None
             self._leftovers[directory] = []
             raise _incomplete() from None
 
-    def _remove(self, draft: str) -> None:
+    def _remove(self, temporary: str) -> None:
         for opened in (self._pool.session, self._pool.last_session):
-            with suppress(StorageError), opened() as session:
-                if session.obeys(f"DELE {draft}") or session.size_of(draft) is None:
+            with suppress(TesferryError), opened() as session:
+                if session.obeys(f"DELE {temporary}") or session.size_of(temporary) is None:
                     return
-        self._leftovers[posixpath.dirname(draft)].append(draft)
-        self._call.log.warning("unfinished FTP file not removed", name=draft)
+        self._leftovers[posixpath.dirname(temporary)].append(temporary)
+        log.warning("unfinished FTP file not removed", name=temporary)
 
 
 def _send(data: socket.socket, source: Source) -> bool:
@@ -116,15 +122,15 @@ def _make_directories(session: Session, path: str) -> bool:
     return bool(made[-1])
 
 
-def _replaces(session: Session, draft: str, path: str) -> bool:
-    if _renames(session, draft, path):
+def _replaces(session: Session, temporary: str, path: str) -> bool:
+    if _renames(session, temporary, path):
         return True
     if session.obeys(f"CWD {path}"):
         raise StorageError(Reason.REASON_WRONG_KIND, "its URL is a directory. Name a file in it.")
     # Windows servers do not rename onto a file. The old one is kept until the new one is there.
-    old = f"{draft}-old"
+    old = f"{temporary}-old"
     if session.size_of(path) is not None and _renames(session, path, old):
-        if _renames(session, draft, path):
+        if _renames(session, temporary, path):
             session.obeys(f"DELE {old}")
             return True
         _renames(session, old, path)

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.response import Response
 from tesferry_transfer.stores.s3 import signature
 from tesferry_transfer.stores.s3.settings import Settings
@@ -55,7 +55,7 @@ class Bucket:
         method: str,
         key: str,
         *,
-        call: Call | None,
+        cancel: CancelToken | None,
         query: Mapping[str, str] = {},
         headers: Mapping[str, str] = {},
         payload: Payload | None = None,
@@ -79,7 +79,7 @@ class Bucket:
             headers["content-length"] = str(payload.size if payload else 0)
         target = f"{path}?{canonical}" if canonical else path
         with self._connections.request(
-            address.origin, method, target, headers, payload and payload.data, call=call
+            address.origin, method, target, headers, payload and payload.data, cancel=cancel
         ) as response:
             if not 200 <= response.status < 300:
                 raise self._refusal(response, keys, address.region)

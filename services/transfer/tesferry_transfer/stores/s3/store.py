@@ -9,16 +9,22 @@ from contextlib import contextmanager
 from urllib.parse import unquote_plus
 from xml.sax.saxutils import escape
 
+import structlog
+
 from tesferry.errors import StorageError
+from tesferry.process.cancellation import CancelToken
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
-from tesferry_transfer.scheduling.call import Call
-from tesferry_transfer.scheduling.retries import retry
+from tesferry_transfer.scheduling.part_pool import PartPool
+from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.response import Response
 from tesferry_transfer.stores.s3.bucket import Bucket, Payload, document, not_s3
+
+log = structlog.get_logger()
 
 _MOST_PARTS = 10_000
 _COMPRESSED = {"gzip": "application/gzip", "bzip2": "application/x-bzip2", "xz": "application/x-xz"}
@@ -29,9 +35,18 @@ class S3Store(Store):
     route = Route.ROUTE_S3
     splits_downloads = True
 
-    def __init__(self, bucket: Bucket, kms_key_id: str, call: Call) -> None:
+    def __init__(
+        self,
+        bucket: Bucket,
+        kms_key_id: str,
+        cancel: CancelToken,
+        retrier: Retrier,
+        parts: PartPool,
+    ) -> None:
         self._bucket = bucket
-        self._call = call
+        self._cancel = cancel
+        self._retrier = retrier
+        self._parts = parts
         self._encryption = (
             {
                 "x-amz-server-side-encryption": "aws:kms",
@@ -47,7 +62,7 @@ class S3Store(Store):
         query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
         if cursor:
             query["continuation-token"] = cursor
-        with self._bucket.request("GET", "", query=query, call=self._call) as response:
+        with self._bucket.request("GET", "", query=query, cancel=self._cancel) as response:
             page = document(response, "ListBucketResult")
         keys = [item.text or "" for item in page.iterfind("{*}Contents/{*}Key")]
         if page.findtext("{*}EncodingType") == "url":
@@ -71,7 +86,7 @@ class S3Store(Store):
         if span:
             headers = {"range": f"bytes={span.start}-{span.end - 1}", "if-match": span.version}
         key = _file_key(url)
-        with self._bucket.request("GET", key, headers=headers, call=self._call) as response:
+        with self._bucket.request("GET", key, headers=headers, cancel=self._cancel) as response:
             version = _etag(response)
             if span and (
                 version != span.version
@@ -80,14 +95,14 @@ class S3Store(Store):
                 raise response.error(" with another version", Reason.REASON_SOURCE_CHANGED)
             yield Download(response.chunks(), response.length, version)
 
-    def size(self, url: str) -> int | None:
-        with self._bucket.request("HEAD", _file_key(url), call=self._call) as response:
-            return response.length
+    def stat(self, url: str) -> FileInfo:
+        with self._bucket.request("HEAD", _file_key(url), cancel=self._cancel) as response:
+            return FileInfo(response.length, _etag(response), response.last_modified_ns())
 
     def write(self, url: str, source: Source) -> None:
         key = _file_key(url)
         headers = {"content-type": _content_type(key), **self._encryption}
-        part_size = max(self._call.capacity.part_size, math.ceil(source.size / _MOST_PARTS))
+        part_size = max(self._parts.part_size, math.ceil(source.size / _MOST_PARTS))
         if source.size > part_size:
             self._write_in_parts(key, source, headers, part_size)
         else:
@@ -99,7 +114,7 @@ class S3Store(Store):
 
     def _put(self, key: str, payload: Payload, **options: dict[str, str]) -> str:
         with self._bucket.request(
-            "PUT", key, payload=payload, call=self._call, **options
+            "PUT", key, payload=payload, cancel=self._cancel, **options
         ) as response:
             response.body(CHUNK)
             return _etag(response)
@@ -107,7 +122,7 @@ class S3Store(Store):
     def _write_in_parts(self, key: str, source: Source, headers: dict[str, str], size: int) -> None:
         # Creating and aborting are not interruptible, or a cancelled call would leak the upload.
         with self._bucket.request(
-            "POST", key, query={"uploads": ""}, headers=headers, call=None
+            "POST", key, query={"uploads": ""}, headers=headers, cancel=None
         ) as response:
             started = document(response, "InitiateMultipartUploadResult")
             upload = {"uploadId": started.findtext("{*}UploadId", "")}
@@ -118,14 +133,13 @@ class S3Store(Store):
         def send(number: int) -> None:
             start, end = (number - 1) * size, min(number * size, source.size)
             query = {**upload, "partNumber": str(number)}
-            etags[number] = retry(
-                self._call,
+            etags[number] = self._retrier.run(
                 self.route,
                 lambda: self._put(key, _payload(source, start, end), query=query),
             )
 
         try:
-            self._call.in_parallel(send, etags)
+            self._parts.in_parallel(send, etags)
             self._complete(key, upload, etags)
         except BaseException:
             self._abort(key, upload)
@@ -140,12 +154,12 @@ class S3Store(Store):
 
         def post() -> None:
             with self._bucket.request(
-                "POST", key, query=upload, payload=payload, call=self._call
+                "POST", key, query=upload, payload=payload, cancel=self._cancel
             ) as response:
                 document(response, "CompleteMultipartUploadResult")
 
         try:
-            retry(self._call, self.route, post)
+            self._retrier.run(self.route, post)
         except StorageError as error:
             if error.reason == Reason.REASON_NOT_FOUND:  # A try whose answer was lost ended it.
                 raise StorageError(Reason.REASON_UNAVAILABLE, str(error)) from None
@@ -153,14 +167,14 @@ class S3Store(Store):
 
     def _abort(self, key: str, upload: dict[str, str]) -> None:
         def delete() -> None:
-            with self._bucket.request("DELETE", key, query=upload, call=None):
+            with self._bucket.request("DELETE", key, query=upload, cancel=None):
                 pass
 
         try:
-            retry(self._call, self.route, delete, cleaning_up=True)
+            self._retrier.clean_up(self.route, delete)
         except StorageError as error:
             if error.reason != Reason.REASON_NOT_FOUND:
-                self._call.log.warning("multipart upload not aborted", key=key, cause=str(error))
+                log.warning("multipart upload not aborted", key=key, cause=str(error))
 
 
 def _etag(response: Response) -> str:

@@ -1,0 +1,50 @@
+"""Moves the parts of one large file in parallel."""
+
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_PARTS_AT_ONCE = 8
+
+
+class PartPool:
+    """`part_size` is the configured size of one part, in bytes."""
+
+    def __init__(self, threads: Executor, part_size: int) -> None:
+        self.part_size = part_size
+        self._threads = threads
+
+    def in_parallel(self, work: Callable[[T], object], parts: Iterable[T]) -> None:
+        """Do the parts of one file, stopping at the first error. None is running on return.
+
+        The calling thread works too, so the file advances even when no other thread is free.
+        """
+        waiting = deque(parts)
+
+        def drain() -> None:
+            while True:
+                try:
+                    part = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    work(part)
+                except BaseException:
+                    waiting.clear()
+                    raise
+
+        others = [
+            self._threads.submit(contextvars.copy_context().run, drain)
+            for _ in range(min(len(waiting), _PARTS_AT_ONCE) - 1)
+        ]
+        try:
+            drain()
+        finally:
+            started = [other for other in others if not other.cancel()]
+            wait(started)
+        for other in started:
+            other.result()
