@@ -1,11 +1,11 @@
 """The calls of the three services, each repeated when it breaks."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
-from tesferry.errors import ServiceError
+from tesferry.errors import ServiceError, TesferryError
 from tesferry.outcomes import Publication, Staging, Verification
 from tesferry.process.cancellation import CancelToken
 from tesferry.rpc import parts
@@ -24,8 +24,10 @@ from tesferry.v1.planner_pb2 import (
     TaskStatus,
     WatchTaskRequest,
     WatchTaskResponse,
+    WatchTasksRequest,
+    WatchTasksResponse,
 )
-from tesferry.v1.task_pb2 import Task
+from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.transfer_pb2 import (
     PublishOutputsRequest,
     PublishOutputsResponse,
@@ -180,16 +182,46 @@ class Client:
             lambda: planner.unary(stub.SubmitTask, parts.split(request)), cancel
         ).status
 
-    def list_tasks(self) -> Iterator[TaskStatus]:
-        """Every submitted task that is not released."""
+    def list_tasks(
+        self, *, states: Iterable[State.ValueType] = (), id_prefix: str = ""
+    ) -> Iterator[TaskStatus]:
+        """The submitted tasks that are not released: all, or those that match the filters."""
         planner, stub = self._planner()
-        request = ListTasksRequest()
+        request = ListTasksRequest(states=states, id_prefix=id_prefix)
         while True:
             page = planner.repeat(partial(planner.unary, stub.ListTasks, request))
             yield from page.statuses
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    def watch_tasks(
+        self,
+        watch: Watcher[WatchTasksResponse],
+        *,
+        id_prefix: str = "",
+        cancel: CancelToken | None = None,
+    ) -> NoReturn:
+        """Give `watch` a snapshot of all tasks and then their changes, until `cancel` is canceled.
+
+        Each time the stream breaks, another snapshot begins.
+        """
+        planner, stub = self._planner()
+        request = WatchTasksRequest(id_prefix=id_prefix)
+
+        def attempt() -> None:
+            had_snapshot = False
+            try:
+                for response in planner.stream(stub.WatchTasks, request, lambda _: False):
+                    had_snapshot |= response.snapshot_end
+                    watch(response)
+            except TesferryError as error:
+                # A stream without end may break any number of times, so this is not a failed try.
+                if not (had_snapshot and error.reason == Reason.REASON_UNAVAILABLE):
+                    raise
+
+        while True:
+            planner.repeat(attempt, cancel)
 
     def status(self, task_id: str) -> TaskStatus:
         """Where a submitted task is now."""

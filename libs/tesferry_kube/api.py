@@ -17,6 +17,7 @@ import yaml
 from tesferry.errors import ClusterError
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_kube import refusals
 
 Object = dict[str, Any]
 Labels = Mapping[str, str]
@@ -35,6 +36,13 @@ _REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: ". Renew the kubeconfig's credentials, or the Pod's token.",
     HTTPStatus.FORBIDDEN: ". Check the namespace's roles, quotas and Pod security level.",
 }
+
+
+class QuotaError(ClusterError):
+    """A quota has no room for an object now, and may have later."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Reason.REASON_NO_SPACE, cause, retryable=True)
 
 
 class _Resource(NamedTuple):
@@ -187,7 +195,9 @@ class Api:
     def _call(self, method: str, kind: str, name: str = "", **options: object) -> Object:
         @tenacity.retry(
             retry=tenacity.retry_if_exception(
-                lambda error: isinstance(error, ClusterError) and error.retryable
+                lambda error: (
+                    isinstance(error, ClusterError) and error.reason == Reason.REASON_UNAVAILABLE
+                )
             ),
             wait=tenacity.wait_random_exponential(0.2, max=5),
             stop=tenacity.stop_after_delay(self._patience),
@@ -219,6 +229,8 @@ class Api:
             else:
                 reason = Reason.REASON_UNAVAILABLE
             answer = error.summary() if error.body else error.reason
+            if error.status == HTTPStatus.FORBIDDEN and refusals.is_quota_wait(answer):
+                raise QuotaError(refusals.without_name(answer)) from None
             remedy = _REMEDIES.get(error.status, "")
             raise ClusterError(reason, f"Kubernetes refused a {kind}: {answer}{remedy}") from None
         except urllib3.exceptions.HTTPError as error:

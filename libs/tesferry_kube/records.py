@@ -9,16 +9,15 @@ from datetime import UTC, datetime
 from typing import Self, TypeVar
 
 import structlog
-from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from tesferry import limits
 from tesferry.errors import ClusterError, quoted
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase
-from tesferry.v1.stored_pb2 import Checkpoint, Chunks, Submission, TaskHead
+from tesferry.v1.stored_pb2 import Checkpoint, Chunks, HandOver, Submission, TaskHead
 from tesferry.v1.task_pb2 import State
-from tesferry_kube import names
+from tesferry_kube import head_format, names
 from tesferry_kube.api import Api, Object
 from tesferry_kube.templates import merged
 
@@ -27,7 +26,6 @@ log = structlog.get_logger()
 
 VERSION = 1
 HEADS = {names.ROLE: "task"}
-_KEY = "head.json"
 _TAG = "tesferry/chunks"
 _CHUNK_BYTES = limits.MIB // 2
 
@@ -81,7 +79,7 @@ class Record:
             change(head)
             if head == self.head:
                 return
-            if stored := self.api.replace(self._stored | {"data": _data(head)}):
+            if stored := self.api.replace(head_format.write(head, self._stored)):
                 self._adopt(stored)
                 return
             self.refresh()
@@ -151,18 +149,7 @@ class Record:
         self._adopt(found)
 
     def _adopt(self, config_map: Object) -> None:
-        try:
-            text = config_map.get("data", {}).get(_KEY, "")
-            head = json_format.Parse(text, TaskHead(), ignore_unknown_fields=True)
-        except json_format.ParseError:
-            head = TaskHead()
-        if head.version != VERSION:
-            raise ClusterError(
-                Reason.REASON_UNSUPPORTED_VERSION,
-                f"ConfigMap {quoted(config_map['metadata']['name'])} is version {head.version}, "
-                f"and only version {VERSION} is read. Use the release that submitted its task.",
-            )
-        self._stored, self.head = config_map, head
+        self._stored, self.head = config_map, head_format.read(config_map)
 
 
 def end(head: TaskHead, state: State.ValueType) -> None:
@@ -172,6 +159,9 @@ def end(head: TaskHead, state: State.ValueType) -> None:
         return
     if status.state == State.CANCELING:
         state, head.status.keeps_workspace = State.CANCELED, False
+    if state != State.SYSTEM_ERROR:
+        status.ClearField("interruption")
+    head.waits_for_quota = False
     status.state, status.phase, status.detail = state, Phase.PHASE_ENDED, ""
     status.ClearField("waiting")
     now = datetime.now(UTC)
@@ -179,9 +169,15 @@ def end(head: TaskHead, state: State.ValueType) -> None:
     status.expire_time.FromDatetime(now + head.record_ttl.ToTimedelta())
 
 
+def hand_over(head: TaskHead, *, needs_workspace: bool) -> None:
+    """Leave verification to the controller, in the write that stores the receipts."""
+    head.hand_over.CopyFrom(HandOver(needs_workspace=needs_workspace))
+    head.worker, head.status.phase, head.status.detail = "", Phase.PHASE_VERIFYING, ""
+
+
 def head_manifest(head: TaskHead, namespace: str) -> Object:
     metadata = names.metadata("task", head.status.task_id, namespace)
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": _data(head)}
+    return head_format.write(head, {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
 
 
 def chunked(
@@ -221,10 +217,6 @@ def name_taken(kind: str, name: str, found: Object | None) -> ClusterError:
 
 def _is_head(config_map: Object) -> bool:
     return bool(HEADS.items() <= config_map["metadata"].get("labels", {}).items())
-
-
-def _data(head: TaskHead) -> dict[str, str]:
-    return {_KEY: json_format.MessageToJson(head)}
 
 
 def _gone(task_id: str) -> ClusterError:

@@ -23,6 +23,36 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Interruption:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _InterruptionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Interruption.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    INTERRUPTION_UNSPECIFIED: _Interruption.ValueType  # 0
+    """It did not."""
+    INTERRUPTION_NODE_LOST: _Interruption.ValueType  # 1
+    """The node stopped answering, was shut down, or was deleted."""
+    INTERRUPTION_PREEMPTED: _Interruption.ValueType  # 2
+    """The scheduler or a queue manager made room for other work."""
+    INTERRUPTION_EVICTED: _Interruption.ValueType  # 3
+    """The node was drained, tainted, or short of resources."""
+
+class Interruption(_Interruption, metaclass=_InterruptionEnumTypeWrapper):
+    """How the cluster took a task's Pod away. Treat a value that you do not know as
+    INTERRUPTION_EVICTED.
+    """
+
+INTERRUPTION_UNSPECIFIED: Interruption.ValueType  # 0
+"""It did not."""
+INTERRUPTION_NODE_LOST: Interruption.ValueType  # 1
+"""The node stopped answering, was shut down, or was deleted."""
+INTERRUPTION_PREEMPTED: Interruption.ValueType  # 2
+"""The scheduler or a queue manager made room for other work."""
+INTERRUPTION_EVICTED: Interruption.ValueType  # 3
+"""The node was drained, tainted, or short of resources."""
+Global___Interruption: _TypeAlias = Interruption  # noqa: Y015
+
 class _Phase:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -34,7 +64,7 @@ class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType
     PHASE_SUBMITTING: _Phase.ValueType  # 1
     """Its objects are being created."""
     PHASE_QUEUED: _Phase.ValueType  # 2
-    """Its worker has not started."""
+    """Its worker has not started. It may be waiting for quota or for a node."""
     PHASE_STAGING: _Phase.ValueType  # 3
     """Inputs are being copied."""
     PHASE_EXECUTING: _Phase.ValueType  # 4
@@ -56,7 +86,7 @@ PHASE_UNSPECIFIED: Phase.ValueType  # 0
 PHASE_SUBMITTING: Phase.ValueType  # 1
 """Its objects are being created."""
 PHASE_QUEUED: Phase.ValueType  # 2
-"""Its worker has not started."""
+"""Its worker has not started. It may be waiting for quota or for a node."""
 PHASE_STAGING: Phase.ValueType  # 3
 """Inputs are being copied."""
 PHASE_EXECUTING: Phase.ValueType  # 4
@@ -195,19 +225,29 @@ class ListTasksRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    ID_PREFIX_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most tasks to return. The default and the largest is 100."""
     page_token: _builtins.str
     """The previous page's `next_page_token`."""
+    id_prefix: _builtins.str
+    """Only tasks whose id starts with this."""
+    @_builtins.property
+    def states(self) -> _containers.RepeatedScalarFieldContainer[_task_pb2.State.ValueType]:
+        """Only tasks in one of these states. Empty means any."""
+
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        states: _abc.Iterable[_task_pb2.State.ValueType] | None = ...,
+        id_prefix: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id_prefix", b"id_prefix", "page_size", b"page_size", "page_token", b"page_token", "states", b"states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -225,7 +265,7 @@ class ListTasksResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskStatus]:
-        """The tasks."""
+        """The tasks. A page may be short though more follow."""
 
     def __init__(
         self,
@@ -350,6 +390,66 @@ class WatchTaskResponse(_message.Message):
 Global___WatchTaskResponse: _TypeAlias = WatchTaskResponse  # noqa: Y015
 
 @_typing.final
+class WatchTasksRequest(_message.Message):
+    """Chooses the tasks to watch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_PREFIX_FIELD_NUMBER: _builtins.int
+    id_prefix: _builtins.str
+    """Only tasks whose id starts with this."""
+    def __init__(
+        self,
+        *,
+        id_prefix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id_prefix", b"id_prefix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchTasksRequest: _TypeAlias = WatchTasksRequest  # noqa: Y015
+
+@_typing.final
+class WatchTasksResponse(_message.Message):
+    """Part of the snapshot, or later changes. No id is in both of its lists."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUSES_FIELD_NUMBER: _builtins.int
+    RELEASED_IDS_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_START_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_END_FIELD_NUMBER: _builtins.int
+    snapshot_start: _builtins.bool
+    """Set on a call's first response. Forget what earlier calls sent."""
+    snapshot_end: _builtins.bool
+    """Set on the one response that makes the snapshot whole, which may be the first."""
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskStatus]:
+        """Tasks that are new to this call, or have changed."""
+
+    @_builtins.property
+    def released_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tasks that this call has sent, and that are now released."""
+
+    def __init__(
+        self,
+        *,
+        statuses: _abc.Iterable[Global___TaskStatus] | None = ...,
+        released_ids: _abc.Iterable[_builtins.str] | None = ...,
+        snapshot_start: _builtins.bool = ...,
+        snapshot_end: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["released_ids", b"released_ids", "snapshot_end", b"snapshot_end", "snapshot_start", b"snapshot_start", "statuses", b"statuses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchTasksResponse: _TypeAlias = WatchTasksResponse  # noqa: Y015
+
+@_typing.final
 class CancelTaskRequest(_message.Message):
     """Names a task to stop."""
 
@@ -449,6 +549,7 @@ class TaskStatus(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     KEEPS_WORKSPACE_FIELD_NUMBER: _builtins.int
+    INTERRUPTION_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The id that it was submitted under."""
     state: _task_pb2.State.ValueType
@@ -456,9 +557,13 @@ class TaskStatus(_message.Message):
     phase: Global___Phase.ValueType
     """What is being done for it."""
     detail: _builtins.str
-    """For people: the executor that runs, or why a Pod has not started."""
+    """For people: the executor that runs, or Kubernetes' reason for a wait."""
     keeps_workspace: _builtins.bool
     """It ended with outputs unpublished, so its workspace stays until it is released."""
+    interruption: Global___Interruption.ValueType
+    """Set if it ended as SYSTEM_ERROR because the cluster took a Pod of its away.
+    The same task may well succeed under a new id.
+    """
     @_builtins.property
     def waiting(self) -> _verifier_pb2.Waiting:
         """The files that the bucket does not show yet, while it is being verified."""
@@ -487,10 +592,11 @@ class TaskStatus(_message.Message):
         end_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         keeps_workspace: _builtins.bool = ...,
+        interruption: Global___Interruption.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "expire_time", b"expire_time", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "detail", b"detail", "end_time", b"end_time", "expire_time", b"expire_time", "keeps_workspace", b"keeps_workspace", "phase", b"phase", "state", b"state", "task_id", b"task_id", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "detail", b"detail", "end_time", b"end_time", "expire_time", b"expire_time", "interruption", b"interruption", "keeps_workspace", b"keeps_workspace", "phase", b"phase", "state", b"state", "task_id", b"task_id", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,6 +71,11 @@ class PlannerStub:
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.SerializeToString,
                 response_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.FromString,
                 _registered_method=True)
+        self.WatchTasks = channel.unary_stream(
+                '/tesferry.v1.Planner/WatchTasks',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTasksRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTasksResponse.FromString,
+                _registered_method=True)
         self.CancelTask = channel.unary_unary(
                 '/tesferry.v1.Planner/CancelTask',
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.SerializeToString,
@@ -113,8 +118,8 @@ class PlannerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SubmitTask(self, request_iterator, context):
-        """Plans a task, checks its claims, and starts its worker. A call that fails
-        leaves no object behind.
+        """Plans a task, checks its claims, and stores its record. The task is QUEUED
+        until the cluster has room for it. A call that fails leaves no object behind.
 
         Repeating the call with the same task starts nothing and returns its status,
         until the task is released. After that, its id is free again.
@@ -126,6 +131,7 @@ class PlannerServicer:
         | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
         | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
         | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+        | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,6 +170,22 @@ class PlannerServicer:
         |---|---|---|
         | No task has this id | NOT_FOUND | It was never submitted, or was released |
         | The stream ends before the task does | any | Repeat the call |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchTasks(self, request, context):
+        """Sends the status of every task that is not released, and then each change,
+        without end. A response comes at least every 10 seconds, and may be empty.
+
+        A slow reader gets each task's latest status, and may miss those between.
+        The stream can lag behind other calls, so ask `GetTask` before taking a task
+        that it lacks for gone. Repeating the call starts with a new snapshot.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The stream ends | any | Repeat the call |
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -222,6 +244,11 @@ def add_PlannerServicer_to_server(servicer, server):
                     servicer.WatchTask,
                     request_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.FromString,
                     response_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.SerializeToString,
+            ),
+            'WatchTasks': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchTasks,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.WatchTasksRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.WatchTasksResponse.SerializeToString,
             ),
             'CancelTask': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelTask,
@@ -381,6 +408,33 @@ class Planner:
             '/tesferry.v1.Planner/WatchTask',
             tesferry_dot_v1_dot_planner__pb2.WatchTaskRequest.SerializeToString,
             tesferry_dot_v1_dot_planner__pb2.WatchTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tesferry.v1.Planner/WatchTasks',
+            tesferry_dot_v1_dot_planner__pb2.WatchTasksRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.WatchTasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

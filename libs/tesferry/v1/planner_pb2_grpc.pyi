@@ -56,8 +56,8 @@ class PlannerStub:
     | The last request has `more` set | INVALID_ARGUMENT | Send the whole task again |
     """
     SubmitTask: _grpc.StreamUnaryMultiCallable[_planner_pb2.SubmitTaskRequest, _planner_pb2.SubmitTaskResponse]
-    """Plans a task, checks its claims, and starts its worker. A call that fails
-    leaves no object behind.
+    """Plans a task, checks its claims, and stores its record. The task is QUEUED
+    until the cluster has room for it. A call that fails leaves no object behind.
 
     Repeating the call with the same task starts nothing and returns its status,
     until the task is released. After that, its id is free again.
@@ -69,6 +69,7 @@ class PlannerStub:
     | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
     | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
     | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+    | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
     """
     ListTasks: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -95,6 +96,18 @@ class PlannerStub:
     |---|---|---|
     | No task has this id | NOT_FOUND | It was never submitted, or was released |
     | The stream ends before the task does | any | Repeat the call |
+    """
+    WatchTasks: _grpc.UnaryStreamMultiCallable[_planner_pb2.WatchTasksRequest, _planner_pb2.WatchTasksResponse]
+    """Sends the status of every task that is not released, and then each change,
+    without end. A response comes at least every 10 seconds, and may be empty.
+
+    A slow reader gets each task's latest status, and may miss those between.
+    The stream can lag behind other calls, so ask `GetTask` before taking a task
+    that it lacks for gone. Repeating the call starts with a new snapshot.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The stream ends | any | Repeat the call |
     """
     CancelTask: _grpc.UnaryUnaryMultiCallable[_planner_pb2.CancelTaskRequest, _planner_pb2.CancelTaskResponse]
     """Asks a task to stop, and returns without waiting. The task is CANCELING
@@ -143,8 +156,8 @@ class PlannerAsyncStub(PlannerStub):
     | The last request has `more` set | INVALID_ARGUMENT | Send the whole task again |
     """
     SubmitTask: _aio.StreamUnaryMultiCallable[_planner_pb2.SubmitTaskRequest, _planner_pb2.SubmitTaskResponse]  # type: ignore[assignment]
-    """Plans a task, checks its claims, and starts its worker. A call that fails
-    leaves no object behind.
+    """Plans a task, checks its claims, and stores its record. The task is QUEUED
+    until the cluster has room for it. A call that fails leaves no object behind.
 
     Repeating the call with the same task starts nothing and returns its status,
     until the task is released. After that, its id is free again.
@@ -156,6 +169,7 @@ class PlannerAsyncStub(PlannerStub):
     | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
     | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
     | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+    | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
     """
     ListTasks: _aio.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -182,6 +196,18 @@ class PlannerAsyncStub(PlannerStub):
     |---|---|---|
     | No task has this id | NOT_FOUND | It was never submitted, or was released |
     | The stream ends before the task does | any | Repeat the call |
+    """
+    WatchTasks: _aio.UnaryStreamMultiCallable[_planner_pb2.WatchTasksRequest, _planner_pb2.WatchTasksResponse]  # type: ignore[assignment]
+    """Sends the status of every task that is not released, and then each change,
+    without end. A response comes at least every 10 seconds, and may be empty.
+
+    A slow reader gets each task's latest status, and may miss those between.
+    The stream can lag behind other calls, so ask `GetTask` before taking a task
+    that it lacks for gone. Repeating the call starts with a new snapshot.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The stream ends | any | Repeat the call |
     """
     CancelTask: _aio.UnaryUnaryMultiCallable[_planner_pb2.CancelTaskRequest, _planner_pb2.CancelTaskResponse]  # type: ignore[assignment]
     """Asks a task to stop, and returns without waiting. The task is CANCELING
@@ -239,8 +265,8 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_planner_pb2.SubmitTaskRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_planner_pb2.SubmitTaskResponse, _abc.Awaitable[_planner_pb2.SubmitTaskResponse]]:
-        """Plans a task, checks its claims, and starts its worker. A call that fails
-        leaves no object behind.
+        """Plans a task, checks its claims, and stores its record. The task is QUEUED
+        until the cluster has room for it. A call that fails leaves no object behind.
 
         Repeating the call with the same task starts nothing and returns its status,
         until the task is released. After that, its id is free again.
@@ -252,6 +278,7 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         | A claim does not exist | NOT_FOUND | The operator creates the one that is named |
         | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
         | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
+        | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
         """
 
     @_abc_1.abstractmethod
@@ -296,6 +323,24 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         |---|---|---|
         | No task has this id | NOT_FOUND | It was never submitted, or was released |
         | The stream ends before the task does | any | Repeat the call |
+        """
+
+    @_abc_1.abstractmethod
+    def WatchTasks(
+        self,
+        request: _planner_pb2.WatchTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_planner_pb2.WatchTasksResponse], _abc.AsyncIterator[_planner_pb2.WatchTasksResponse]]:
+        """Sends the status of every task that is not released, and then each change,
+        without end. A response comes at least every 10 seconds, and may be empty.
+
+        A slow reader gets each task's latest status, and may miss those between.
+        The stream can lag behind other calls, so ask `GetTask` before taking a task
+        that it lacks for gone. Repeating the call starts with a new snapshot.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The stream ends | any | Repeat the call |
         """
 
     @_abc_1.abstractmethod

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from tesferry.v1 import config_pb2 as _config_pb2
 from tesferry.v1 import plan_pb2 as _plan_pb2
@@ -29,6 +30,9 @@ class TaskHead(_message.Message):
     """The state of a submitted task, as JSON in the ConfigMap that owns its other
     objects. No RPC carries it. Planners and workers change it only by
     compare-and-swap, and it holds no secret.
+
+    Release 0.1.0 erases what it does not know from the ConfigMap's `data`. So
+    fields above 13, and those of `status` above 9, are in an annotation instead.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -46,9 +50,17 @@ class TaskHead(_message.Message):
     TIDY_FIELD_NUMBER: _builtins.int
     START_TIMEOUT_FIELD_NUMBER: _builtins.int
     RECORD_TTL_FIELD_NUMBER: _builtins.int
+    SINGLE_POD_FIELD_NUMBER: _builtins.int
+    NEEDS_JOB_FIELD_NUMBER: _builtins.int
+    QUEUEING_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_QUOTA_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    LOST_WORKER_FIELD_NUMBER: _builtins.int
     version: _builtins.int
-    """Always 1, and also the version of the Submission and Checkpoint that it
-    points to. Any other version is refused.
+    """2 with `single_pod` or `needs_job`, so that release 0.1.0, which would take
+    such a task for lost, leaves it alone. Otherwise 1. It also covers the
+    Submission and Checkpoint. Any other version is refused.
     """
     fingerprint: _builtins.str
     """SHA-256 of the task, which tells a repeated submit from a different one."""
@@ -64,6 +76,16 @@ class TaskHead(_message.Message):
     """It owns PersistentVolumes."""
     tidy: _builtins.bool
     """It has ended, and owns nothing but its record and a workspace that it keeps."""
+    single_pod: _builtins.bool
+    """Its executors run in its worker's Pod."""
+    needs_job: _builtins.bool
+    """Its claims and its Job are still to be created, when quota allows."""
+    demand: _builtins.str
+    """A digest of what its Pod and claims ask of quotas. Tasks with the same one
+    wait in line.
+    """
+    waits_for_quota: _builtins.bool
+    """A quota keeps it from having a worker Pod."""
     @_builtins.property
     def status(self) -> _planner_pb2.TaskStatus:
         """What callers see."""
@@ -84,6 +106,18 @@ class TaskHead(_message.Message):
     def record_ttl(self) -> _duration_pb2.Duration:
         """`Kubernetes.RecordTTL` when it was submitted."""
 
+    @_builtins.property
+    def queueing(self) -> Global___Queueing:
+        """How it waits for quota and nodes. If absent, `start_timeout` covers that too."""
+
+    @_builtins.property
+    def hand_over(self) -> Global___HandOver:
+        """Set once its worker has published, and left the rest to the controller."""
+
+    @_builtins.property
+    def lost_worker(self) -> Global___LostWorker:
+        """The last worker Pod that was taken away while it had the task."""
+
     def __init__(
         self,
         *,
@@ -100,14 +134,105 @@ class TaskHead(_message.Message):
         tidy: _builtins.bool = ...,
         start_timeout: _duration_pb2.Duration | None = ...,
         record_ttl: _duration_pb2.Duration | None = ...,
+        single_pod: _builtins.bool = ...,
+        needs_job: _builtins.bool = ...,
+        queueing: Global___Queueing | None = ...,
+        demand: _builtins.str = ...,
+        waits_for_quota: _builtins.bool = ...,
+        hand_over: Global___HandOver | None = ...,
+        lost_worker: Global___LostWorker | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "record_ttl", b"record_ttl", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "hand_over", b"hand_over", "lost_worker", b"lost_worker", "queueing", b"queueing", "record_ttl", b"record_ttl", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "checkpoint", b"checkpoint", "executors_begun", b"executors_begun", "fingerprint", b"fingerprint", "has_volumes", b"has_volumes", "has_workspace", b"has_workspace", "record_ttl", b"record_ttl", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission", "tidy", b"tidy", "version", b"version", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "checkpoint", b"checkpoint", "demand", b"demand", "executors_begun", b"executors_begun", "fingerprint", b"fingerprint", "hand_over", b"hand_over", "has_volumes", b"has_volumes", "has_workspace", b"has_workspace", "lost_worker", b"lost_worker", "needs_job", b"needs_job", "queueing", b"queueing", "record_ttl", b"record_ttl", "single_pod", b"single_pod", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission", "tidy", b"tidy", "version", b"version", "waits_for_quota", b"waits_for_quota", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TaskHead: _TypeAlias = TaskHead  # noqa: Y015
+
+@_typing.final
+class Queueing(_message.Message):
+    """Waiting for quota or a node does not count as starting."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """`Kubernetes.QueueTimeout` when the task was submitted. Zero means no limit."""
+
+    def __init__(
+        self,
+        *,
+        timeout: _duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Queueing: _TypeAlias = Queueing  # noqa: Y015
+
+@_typing.final
+class HandOver(_message.Message):
+    """The checkpoint holds the receipts, and no worker may advance the task again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEEDS_WORKSPACE_FIELD_NUMBER: _builtins.int
+    needs_workspace: _builtins.bool
+    """The workspace may hold the only copy of an output, so it stays until the
+    verdict. Otherwise the worker removes it before it exits.
+    """
+    def __init__(
+        self,
+        *,
+        needs_workspace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_workspace", b"needs_workspace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HandOver: _TypeAlias = HandOver  # noqa: Y015
+
+@_typing.final
+class LostWorker(_message.Message):
+    """Why a worker Pod went, kept because the Pod itself is soon deleted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POD_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    INTERRUPTION_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    pod: _builtins.str
+    """The Pod's name."""
+    cause: _builtins.str
+    """Kubernetes' reason and message."""
+    interruption: _planner_pb2.Interruption.ValueType
+    """Its kind, if the cluster did it."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When the controller noticed."""
+
+    def __init__(
+        self,
+        *,
+        pod: _builtins.str = ...,
+        cause: _builtins.str = ...,
+        interruption: _planner_pb2.Interruption.ValueType = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "interruption", b"interruption", "pod", b"pod", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LostWorker: _TypeAlias = LostWorker  # noqa: Y015
 
 @_typing.final
 class Chunks(_message.Message):
@@ -120,7 +245,9 @@ class Chunks(_message.Message):
     tag: _builtins.str
     """Part of each Secret's name."""
     count: _builtins.int
-    """The number of Secrets."""
+    """The number of Secrets. With none, a quota had no room for them, and the
+    message is under the key `tag` in the first Secret of the Submission.
+    """
     def __init__(
         self,
         *,

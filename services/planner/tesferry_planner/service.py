@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 import grpc
 import structlog
 
-from tesferry.errors import InvalidError
+from tesferry.errors import InvalidError, ServiceError
 from tesferry.rpc import parts
 from tesferry.v1 import planner_pb2_grpc
 from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import (
     CancelTaskRequest,
     CancelTaskResponse,
@@ -27,6 +28,8 @@ from tesferry.v1.planner_pb2 import (
     SubmitTaskResponse,
     WatchTaskRequest,
     WatchTaskResponse,
+    WatchTasksRequest,
+    WatchTasksResponse,
 )
 from tesferry_planner import metrics
 from tesferry_planner.planning.plan import check_config, plan_task
@@ -103,6 +106,11 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     ) -> Iterator[WatchTaskResponse]:
         for status in self._tasks.watch(_bound(request.task_id)):
             yield WatchTaskResponse(status=status)
+
+    def WatchTasks(
+        self, request: WatchTasksRequest, context: grpc.ServicerContext
+    ) -> Iterator[WatchTasksResponse]:
+        raise ServiceError(Reason.REASON_NOT_CONFIGURED, "this planner cannot watch all tasks.")
 
     def CancelTask(
         self, request: CancelTaskRequest, context: grpc.ServicerContext
