@@ -122,3 +122,16 @@ def test_a_call_past_the_limit_is_refused_until_another_ends():
         finally:
             for _ in held:
                 requests.put(None)
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [lambda: "//" + "x" * 10 * MIB, lambda: f"/*{'*' * 10 * MIB}*/", lambda: "//\n" * 3 * MIB],
+    ids=["line", "block", "many"],
+)
+def test_a_huge_json_comment_takes_no_more_memory_than_other_text(comment, tmp_path):
+    path = tmp_path / "task.json"
+    path.write_text(f'{{"id": "commented", {comment()}\n"executors": [{{"command": ["true"]}}]}}')
+    command = [*capped(data=384 * MIB), "plan", path, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert '"task_id": "commented"' in done.stdout, done.stderr

@@ -17,9 +17,12 @@ _STRING = rb'("(?:[^"\\]|\\.)*+"?)'
 _COMMENT = rb"//[^\n]*|/\*.*?(?:\*/|\Z)"
 _OPENS_AS_JSON = re.compile(rb'(?:\s|%b)*+\{(?:\s|%b)*+"' % (_COMMENT, _COMMENT), re.DOTALL)
 # The `//` of an unquoted URL is no comment.
-_STRING_OR_COMMENT = re.compile(rb"%b|(?<![^\s,{}\[\]\"])(?:%b)" % (_STRING, _COMMENT), re.DOTALL)
+_STRING_OR_COMMENT = re.compile(
+    rb"%b|(?<![^\s,{}\[\]\"])(?:(?:%b)\s*+)++" % (_STRING, _COMMENT), re.DOTALL
+)
 _STRING_OR_LAST_COMMA = re.compile(_STRING + rb"|,(?=\s*+[\]}])", re.DOTALL)
 _STRING_OR_OPENER = re.compile(_STRING + rb"|[,{\[]", re.DOTALL)
+_TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 _TOO_MANY = f"it has more than {limits.DOCUMENT_VALUES} values. Split it"
 
 # What pasted text brings along, and YAML's own messages do not name.
@@ -82,7 +85,13 @@ def _parse_uncommented(data: bytes) -> object:
 
 def _blanked(pattern: re.Pattern[bytes], data: bytes) -> bytes:
     """`data` with spaces for each match that is not a string, so that nothing else moves."""
-    return pattern.sub(lambda match: match[1] or re.sub(rb"[^\n]", b" ", match[0]), data)
+    blanked = bytearray(data)
+    for count, match in enumerate(pattern.finditer(data)):
+        if count > 3 * limits.DOCUMENT_VALUES:  # Each value may have a key and a comment.
+            raise DocumentSyntaxError(_TOO_MANY)
+        if match.lastindex is None:
+            blanked[match.start() : match.end()] = match[0].translate(_TO_SPACES)
+    return bytes(blanked)
 
 
 def _bare_float(text: str) -> Bare:
