@@ -85,6 +85,42 @@ def stall(after=None, seconds=None):
     return _interrupt(after, lambda exchange: exchange.await_hang_up(seconds))
 
 
+def trickle(*, headers=False, seconds=0.05):
+    """Relay the body, or all of the reply, a byte at a time with a pause after each."""
+
+    def slowly(chunks):
+        for chunk in chunks:
+            for byte in chunk:
+                yield bytes([byte])
+                time.sleep(seconds)
+
+    def fault(exchange):
+        with exchange.forward() as (status, real_headers, chunks):
+            if headers:  # A header line may have 64 KiB.
+                for byte in slowly([b"HTTP/1.1 200 OK\r\nPadding: " + b"x" * 60_000]):
+                    exchange.wfile.write(byte)
+            exchange.reply(status, real_headers, slowly(chunks))
+
+    return fault
+
+
+def flip_bit(position=0, *, in_request=False):
+    """Change one bit of the reply's body or the request's, at `position` modulo a chunk's size."""
+
+    def flipped(chunks):
+        for number, chunk in enumerate(chunks):
+            if number == 0 and chunk:
+                chunk = bytearray(chunk)
+                chunk[position % len(chunk)] ^= 1
+            yield chunk
+
+    def fault(exchange):
+        with exchange.forward(flipped if in_request else iter) as (status, headers, chunks):
+            exchange.reply(status, headers, chunks if in_request else flipped(chunks))
+
+    return fault
+
+
 def _interrupt(after, ending):
     def fault(exchange):
         if after is not None:
@@ -138,8 +174,8 @@ class _Exchange(BaseHTTPRequestHandler):
         yield line
 
     @contextmanager
-    def forward(self):
-        """The server's status, headers and chunks of body."""
+    def forward(self, change=iter):
+        """The server's status, headers and chunks of body. `change` maps the request's chunks."""
         with closing(HTTPConnection(self.server.upstream)) as upstream:
             upstream.putrequest(
                 self.command, self.target, skip_host=True, skip_accept_encoding=True
@@ -148,7 +184,7 @@ class _Exchange(BaseHTTPRequestHandler):
                 if name.lower() not in HOP_BY_HOP:
                     upstream.putheader(name, value)
             upstream.endheaders()
-            for chunk in self.request_body():
+            for chunk in change(self.request_body()):
                 upstream.send(chunk)
             with upstream.getresponse() as response:
                 dropped = HOP_BY_HOP | {"transfer-encoding"}

@@ -148,3 +148,25 @@ def test_a_version_1_proof_still_verifies(moto, monkeypatch):
         ("/outputs/report.txt", "s3://golden-receipts/results/report.txt", 12),
         ("/outputs/run.log", "s3://golden-receipts/logs/run.log", 5),
     ]
+
+
+UNKNOWN_MESSAGE = b"\xfa\x07\x03\x0a\x01k"  # Field 127, which holds a message with one text.
+
+
+@pytest.mark.parametrize("kind", ["another export", "a field of the export", "a level"])
+def test_a_receipt_of_an_unknown_kind_is_never_verified(client, kind):
+    receipt = acknowledged(1)
+    if kind == "another export":
+        receipt.MergeFromString(UNKNOWN_MESSAGE)
+    else:
+        receipt = exported("", "lab", "key", b"", sequence=1)
+        if kind == "a level":
+            receipt.export.verify = 99
+        else:
+            receipt.export.MergeFromString(UNKNOWN_MESSAGE)
+
+    verification = client.verify(proof_of(FIRST, receipt))
+
+    assert not verification.complete
+    assert [output.path for output in verification.outputs] == ["/out/0"]
+    assert verification.failures[0].reason == Reason.REASON_UNSUPPORTED_VERSION

@@ -22,6 +22,10 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Receipt(_message.Message):
     """The transfer service's record of one published file. It has all that any
     verifier replica needs, and no secret. Every later release opens it.
+
+    Version 1 never gains a field, here or in Export or Digest. A verifier that
+    skipped an unknown kind of export would take the file for acknowledged, so
+    any new field comes with a new version, which older verifiers refuse.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -1,9 +1,9 @@
 """The three requests that the verifier makes, and the buckets that it may make them to."""
 
 import enum
+import math
 import re
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
@@ -29,7 +29,7 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class Setback(enum.StrEnum):
-    """Why a request showed nothing. Each one means "ask again"."""
+    """Why a request gave no result. Every one of them is retried."""
 
     ABSENT = "absent"
     DENIED = "denied"
@@ -51,7 +51,7 @@ _SETBACKS = {
 
 
 class RequestError(Exception):
-    """Its text has none of the store's own words, which can echo credentials."""
+    """Its text leaves out the store's own message, which can echo credentials."""
 
     def __init__(self, setback: Setback, text: str) -> None:
         super().__init__(text)
@@ -97,9 +97,9 @@ class Bucket:
         }
         return objects, page.get("IsTruncated", False)
 
-    def digest(self, key: str, stored: Stored, *, give_up_at: float) -> Digest:
+    def digest(self, key: str, stored: Stored, *, deadline: float) -> Digest:
         """The digest of all of the very object that `stored` describes."""
-        with self._request("GetObject") as s3:
+        with self._request("GetObject", deadline) as s3:
             if stored.etag:
                 response = s3.get_object(Bucket=self.name, Key=key, IfMatch=f'"{stored.etag}"')
             else:
@@ -111,25 +111,23 @@ class Bucket:
                 for chunk in body.iter_chunks(_CHUNK_BYTES):
                     digester.update(chunk)
                     metrics.READ_BACK_BYTES.inc(len(chunk))
-                    if self.cancelled.is_set():
-                        raise CancelledError
-                    if time.time() > give_up_at:
-                        raise RequestError(Setback.UNREACHABLE, "GetObject was too slow")
             digest = digester.digest()
             if digest.size_bytes != stored.size:
                 raise RequestError(Setback.UNREACHABLE, "GetObject gave another size")
         return digest
 
     @contextmanager
-    def _request(self, operation: str) -> Iterator["S3Client"]:
+    def _request(self, operation: str, deadline: float = math.inf) -> Iterator["S3Client"]:
+        from tesferry_verifier import slow_responses  # It imports botocore, which is slow.
+
         outcome = "ok"
         try:
-            with _translated(operation):
+            with _translated(operation), slow_responses.limited(self.cancelled, deadline):
                 s3 = self.client.get()
                 self.pacer.wait(self.cancelled)
                 yield s3
         except RequestError as error:
-            outcome = error.setback
+            outcome = "cancelled" if self.cancelled.is_set() else error.setback
             raise
         except CancelledError:
             outcome = "cancelled"

@@ -55,6 +55,8 @@ class SharedClient:
         return not self._has_credentials
 
     def _connect(self) -> "S3Client":
+        from tesferry_verifier import slow_responses  # It imports botocore, which is slow.
+
         session = aws.session_for(self._entry)
         core = session._session  # boto3 has no public way to its botocore session.
         # No time from S3 is ever evidence, and parsing them is most of a listing's cost.
@@ -64,7 +66,9 @@ class SharedClient:
         self._files = {path: _stamp(path) for path in map(os.path.expanduser, paths)}
         self._has_credentials = session.get_credentials() is not None
         self._checked_at = time.monotonic()
-        return aws.s3_client(session, self._entry, timeout=SILENCE_SECONDS, connections=Pool.SIZE)
+        client = aws.s3_client(session, self._entry, timeout=SILENCE_SECONDS, connections=Pool.SIZE)
+        slow_responses.install(client)
+        return client
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -1,20 +1,16 @@
-"""Looking at one object, and what that shows about the file that should be there."""
+"""Judges whether an object is the published file, from HeadObject or from its bytes."""
 
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tesferry.errors import InvalidError
-from tesferry.limits import MIB
 from tesferry.v1.config_pb2 import VerifyLevel
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Export, Receipt
 from tesferry.v1.verifier_pb2 import Evidence
 from tesferry_verifier.buckets import Bucket, RequestError, Setback, Stored
-from tesferry_verifier.clients import SILENCE_SECONDS
 
-# Past the deadline, a read-back goes on only while it averages this many bytes a second.
-_SLOWEST_READ = MIB
 _OTHER_CONTENT = "an object of the right size with other content"
 _UNREADABLE = (
     "an object of the right size, but GetObject answered 403: the verifier needs s3:GetObject, "
@@ -59,6 +55,22 @@ class Awaited:
         return stored.size == self.size and stored.etag not in self.refuted_etags
 
 
+def check_known(receipt: Receipt) -> None:
+    """Refuse a receipt that says more than this release understands, and discard that part.
+
+    An export of an unknown kind would otherwise look like no export at all, and so like a file
+    that its store has acknowledged.
+    """
+    size = receipt.ByteSize()
+    receipt.DiscardUnknownFields()
+    if receipt.ByteSize() != size or receipt.export.verify not in VerifyLevel.values():
+        raise InvalidError(
+            Reason.REASON_UNSUPPORTED_VERSION,
+            "its receipt has a kind of export, or a field, that this verifier does not know. "
+            "Verify it with the release that issued it.",
+        )
+
+
 def check_export(receipt: Receipt) -> None:
     """Refuse a receipt that does not say what to look for."""
     export = receipt.export
@@ -71,25 +83,24 @@ def check_export(receipt: Receipt) -> None:
         )
 
 
-def look(file: Awaited) -> Finding:
+def head_object(file: Awaited) -> Finding:
     """What HeadObject shows."""
     file.asked_at = time.time()
     export = file.receipt.export
     try:
         if export.verify == VerifyLevel.VERIFY_LEVEL_SIZE:
             return _judge(file, export, file.bucket.head(file.key, checksum=False))
-        return _look_at_content(file, export)
+        return _check_content(file, export)
     except RequestError as error:
-        return _set_back(error, _DENIED)
+        return _finding_for(error, _DENIED)
 
 
 def read_back(file: Awaited, stored: Stored) -> Finding:
     """What the object's bytes show. Only a whole read refutes its ETag."""
-    give_up_at = max(file.deadline, time.time()) + SILENCE_SECONDS + file.size / _SLOWEST_READ
     try:
-        found = file.bucket.digest(file.key, stored, give_up_at=give_up_at)
+        found = file.bucket.digest(file.key, stored, deadline=file.deadline)
     except RequestError as error:
-        return _set_back(error, _UNREADABLE)
+        return _finding_for(error, _UNREADABLE)
     wanted = file.receipt.export.digest
     md5_differs = found.md5 and wanted.md5 and found.md5 != wanted.md5
     if found.crc64nvme != wanted.crc64nvme or md5_differs:
@@ -97,7 +108,7 @@ def read_back(file: Awaited, stored: Stored) -> Finding:
     return Finding(evidence=Evidence.EVIDENCE_READ_BACK)
 
 
-def _look_at_content(file: Awaited, export: Export) -> Finding:
+def _check_content(file: Awaited, export: Export) -> Finding:
     """A 403 may be for the checksum alone, which needs kms:Decrypt on a KMS object.
 
     So a file that was denied is asked about without it, and with it again only where that could
@@ -135,6 +146,6 @@ def _judge(file: Awaited, export: Export, stored: Stored) -> Finding:
     return Finding("an object of the right size, which is being read back", unread=stored)
 
 
-def _set_back(error: RequestError, if_denied: str) -> Finding:
+def _finding_for(error: RequestError, if_denied: str) -> Finding:
     texts = {Setback.DENIED: if_denied, Setback.ABSENT: "no such object (404)"}
     return Finding(texts.get(error.setback, str(error)), setback=error.setback)

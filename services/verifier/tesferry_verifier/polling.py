@@ -1,4 +1,4 @@
-"""One call's wait: rounds of looks at its files, until each has a verdict."""
+"""One call's wait: rounds of HeadObject requests for its files, until each has a verdict."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from tesferry_verifier.buckets import Bucket, Buckets, Setback, Stored
 from tesferry_verifier.evidence import Awaited, Finding
 from tesferry_verifier.ledger import Ledger
 from tesferry_verifier.listing_shortcut import Shortcut, Survey
-from tesferry_verifier.responses import Report
+from tesferry_verifier.responses import ResponseBuffer
 from tesferry_verifier.scheduling import CallQueue, Inbox, Pool
 
 log = structlog.get_logger()
@@ -41,25 +41,25 @@ class Poll:
         self._interval = interval
         self._cancelled = threading.Event()
         self._inbox = Inbox()
-        self._report = Report()
+        self._buffer = ResponseBuffer()
         self._opened: dict[tuple[str, str], Bucket] = {}
         self._shortcuts: defaultdict[Bucket, Shortcut] = defaultdict(Shortcut)
         self._awaited: dict[Awaited, None] = {}
         self._latest_first: list[Awaited] = []
-        self._looks = CallQueue(pool.lookers, self._inbox, evidence.look, self._record)
+        self._heads = CallQueue(pool.heads, self._inbox, evidence.head_object, self._record)
         self._listings: CallQueue[tuple[Bucket, list[Awaited]], Survey] = CallQueue(
-            pool.lookers,
+            pool.heads,
             self._inbox,
             lambda job: listing_shortcut.survey(*job),
             self._follow_survey,
         )
         self._read_backs: CallQueue[tuple[Awaited, Stored], Finding] = CallQueue(
-            pool.readers,
+            pool.read_backs,
             self._inbox,
             lambda job: evidence.read_back(*job),
             lambda job, finding: self._record(job[0], finding),
         )
-        self._lanes = (self._listings, self._looks, self._read_backs)
+        self._queues = (self._listings, self._heads, self._read_backs)
 
     def cancel(self) -> None:
         """End `run` at once. Any thread may call this."""
@@ -70,16 +70,16 @@ class Poll:
         """A verdict on each receipt, then one on the task."""
         try:
             for packed in ledger:
-                self._admit(packed)
-                if self._report.is_full:
-                    yield from self._report.responses()
-            yield from self._report.responses()
+                self._add_receipt(packed)
+                if self._buffer.is_full:
+                    yield from self._buffer.flush()
+            yield from self._buffer.flush()
             yield from self._wait()
         except CancelledError:
             raise ServiceError(Reason.REASON_CANCELED, "the wait was cancelled.") from None
         finally:
             self._release()
-        verdict = ledger.verdict(self._report.verified, self._report.failed)
+        verdict = ledger.verdict(self._buffer.verified, self._buffer.failed)
         log.info(
             "verification ended",
             complete=verdict.complete,
@@ -88,19 +88,20 @@ class Poll:
         )
         yield VerifyResponse(task_verdict=verdict)
 
-    def _admit(self, packed: bytes) -> None:
+    def _add_receipt(self, packed: bytes) -> None:
         receipt = Receipt.FromString(packed)
-        if not receipt.HasField("export"):
-            self._report.verify(receipt, Evidence.EVIDENCE_ACKNOWLEDGED)
-            return
         export = receipt.export
         place = export.endpoint, export.bucket
         try:
+            evidence.check_known(receipt)
+            if not receipt.HasField("export"):
+                self._buffer.verify(receipt, Evidence.EVIDENCE_ACKNOWLEDGED)
+                return
             evidence.check_export(receipt)
             if place not in self._opened:
                 self._opened[place] = self._buckets.open(*place, self._cancelled)
         except InvalidError as error:
-            self._report.fail(receipt, error.reason, str(error))
+            self._buffer.fail(receipt, error.reason, str(error))
             return
         deadline = export.deadline.seconds + export.deadline.nanos / 1e9
         file = Awaited(packed, self._opened[place], export.key, receipt.size_bytes, deadline)
@@ -113,25 +114,25 @@ class Poll:
         round_is_open = False
         while self._awaited:
             now = time.monotonic()
-            is_quiet = self._looks.is_idle and self._listings.is_idle
+            is_quiet = self._heads.is_idle and self._listings.is_idle
             if round_is_open and (is_quiet or now >= next_round):
                 round_is_open = False
-                yield from self._report.responses(self._waiting())
-            elif self._report.has_news and now >= next_report:
+                yield from self._buffer.flush(self._waiting())
+            elif self._buffer.has_content and now >= next_report:
                 next_report = now + _GATHER_SECONDS
-                yield from self._report.responses()
-            until_deadline = self._take_last_looks()
+                yield from self._buffer.flush()
+            until_deadline = self._ask_at_deadline()
             if now >= next_round:
                 next_round, round_is_open = now + self._interval, True
                 self._begin_round()
-            wake_at = min(next_round, next_report) if self._report.has_news else next_round
+            wake_at = min(next_round, next_report) if self._buffer.has_content else next_round
             self._work(min(until_deadline, wake_at - time.monotonic()))
-        yield from self._report.responses()
+        yield from self._buffer.flush()
 
     def _work(self, timeout: float) -> None:
-        """Start what is queued, and take in the results that have come or first come."""
-        for lane in self._lanes:
-            lane.advance()
+        """Start what is queued, wait up to `timeout` for a result, and handle all that are in."""
+        for queue in self._queues:
+            queue.advance()
         with suppress(Empty):
             self._inbox.get(timeout=max(0, timeout))()
             while True:
@@ -139,7 +140,7 @@ class Poll:
         if self._cancelled.is_set():
             raise CancelledError
 
-    def _take_last_looks(self) -> float:
+    def _ask_at_deadline(self) -> float:
         """Ask about the files whose deadline has come. Returns the time to the next one."""
         now = time.time()
         while self._latest_first and self._latest_first[-1].deadline <= now:
@@ -171,7 +172,7 @@ class Poll:
     def _ask(self, file: Awaited) -> None:
         if not file.busy and file in self._awaited:
             file.busy = True
-            self._looks.add(file)
+            self._heads.add(file)
 
     def _record(self, file: Awaited, finding: Finding) -> None:
         file.seen = finding.seen
@@ -183,10 +184,10 @@ class Poll:
             file.refuted_etags += (finding.refuted_etag,)
         if finding.evidence:
             self._shortcuts[file.bucket].note_verified(file)
-            self._report.verify(self._settle(file), finding.evidence)
+            self._buffer.verify(self._stop_awaiting(file), finding.evidence)
         elif file.asked_at >= file.deadline:
-            self._report.fail(
-                self._settle(file),
+            self._buffer.fail(
+                self._stop_awaiting(file),
                 Reason.REASON_NOT_VERIFIED,
                 f"its deadline passed. Last seen: {finding.seen}. Check that the mount exports to "
                 "this bucket and prefix and that the verifier can read it, or raise "
@@ -195,11 +196,11 @@ class Poll:
             )
         else:
             if finding.setback and finding.setback not in _ORDINARY:
-                self._report.warn(file.bucket.name, finding.setback, finding.seen)
+                self._buffer.warn(file.bucket.name, finding.setback, finding.seen)
             if time.time() >= file.deadline:
                 self._ask(file)
 
-    def _settle(self, file: Awaited) -> Receipt:
+    def _stop_awaiting(self, file: Awaited) -> Receipt:
         del self._awaited[file]
         metrics.PENDING_RECEIPTS.dec()
         return file.receipt
@@ -212,10 +213,10 @@ class Poll:
         )
 
     def _release(self) -> None:
-        """Stop the work in flight. Lanes refer back to this object, so free its bulk by hand."""
+        """Stop the work in flight. The queues keep this object alive, so empty it by hand."""
         self._cancelled.set()
-        for lane in self._lanes:
-            lane.close()
+        for queue in self._queues:
+            queue.close()
         metrics.PENDING_RECEIPTS.dec(len(self._awaited))
         self._awaited.clear()
         self._latest_first.clear()

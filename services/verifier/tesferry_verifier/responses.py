@@ -20,7 +20,7 @@ _MOST_WARNINGS = 20
 _BATCH = 1000
 
 
-class Report:
+class ResponseBuffer:
     def __init__(self) -> None:
         self.verified = 0
         self.failed = 0
@@ -29,7 +29,7 @@ class Report:
         self._warned: set[tuple[str, Setback]] = set()
 
     @property
-    def has_news(self) -> bool:
+    def has_content(self) -> bool:
         return bool(self._verdicts or self._warnings)
 
     @property
@@ -65,7 +65,7 @@ class Report:
         self._warnings.append(f"bucket {quoted(bucket)}: {seen}. Asking again until the deadline.")
         log.warning("bucket did not answer as expected", bucket=bucket, seen=seen)
 
-    def responses(self, waiting: Waiting | None = None) -> Iterator[VerifyResponse]:
+    def flush(self, waiting: Waiting | None = None) -> Iterator[VerifyResponse]:
         """All that has happened since the last time."""
         verdicts, self._verdicts = self._verdicts, []
         warnings, self._warnings = self._warnings, []

@@ -36,50 +36,50 @@ class Pacer:
 
 
 class SharedExecutor:
-    """Threads, started as they are needed, and divided evenly among the lanes that have work."""
+    """Threads, started as they are needed, and divided evenly among the queues that have work."""
 
     def __init__(self, name: str, size: int, on_start: Callable[[], None] | None = None) -> None:
-        self.executor = ThreadPoolExecutor(size, name, on_start)
-        self.busy_lanes: set[object] = set()
+        self.threads = ThreadPoolExecutor(size, name, on_start)
+        self.busy_queues: set[object] = set()
         self._size = size
 
     @property
     def share(self) -> int:
         """Never more than half, so that one stalled store cannot hold every thread."""
-        return max(1, self._size // max(2, len(self.busy_lanes)))
+        return max(1, self._size // max(2, len(self.busy_queues)))
 
 
 class Pool:
     """Read-backs can take hours, so they have threads of their own and delay no other request."""
 
-    _LOOKERS = 48
-    _READERS = 16
-    SIZE = _LOOKERS + _READERS
+    _HEADS = 48
+    _READ_BACKS = 16
+    SIZE = _HEADS + _READ_BACKS
 
     def __init__(self) -> None:
-        self.lookers = SharedExecutor("look", self._LOOKERS, Cores().gather)
-        self.readers = SharedExecutor("read-back", self._READERS)
+        self.heads = SharedExecutor("head", self._HEADS, Cores().gather)
+        self.read_backs = SharedExecutor("read-back", self._READ_BACKS)
 
     def close(self) -> None:
-        for crew in (self.lookers, self.readers):
-            crew.executor.shutdown(cancel_futures=True)
+        for executor in (self.heads, self.read_backs):
+            executor.threads.shutdown(cancel_futures=True)
 
 
 class CallQueue(Generic[Item, Result]):
-    """One call's queue for a crew. Only its share is ever handed over, so no call waits long.
+    """One call's work for a SharedExecutor. It submits only its share, so no call waits long.
 
-    `work` runs on the crew, with the call's log context. `then` is posted to `inbox`, and runs
+    `work` runs on the executor, with the call's log context. `then` is posted to `inbox`, and runs
     like everything else here on the call's own thread, so the call's state needs no lock.
     """
 
     def __init__(
         self,
-        crew: SharedExecutor,
+        executor: SharedExecutor,
         inbox: Inbox,
         work: Callable[[Item], Result],
         then: Callable[[Item, Result], None],
     ) -> None:
-        self._crew = crew
+        self._executor = executor
         self._inbox = inbox
         self._work = work
         self._then = then
@@ -94,20 +94,20 @@ class CallQueue(Generic[Item, Result]):
         self._queued.append(item)
 
     def advance(self) -> None:
-        """Start as many queued items as the lane's share allows."""
+        """Start as many queued items as the queue's share allows."""
         if self.is_idle:
-            self._crew.busy_lanes.discard(self)
+            self._executor.busy_queues.discard(self)
             return
-        self._crew.busy_lanes.add(self)
-        while self._queued and len(self._running) < self._crew.share:
+        self._executor.busy_queues.add(self)
+        while self._queued and len(self._running) < self._executor.share:
             item = self._queued.popleft()
-            future = self._crew.executor.submit(contextvars.copy_context().run, self._work, item)
+            future = self._executor.threads.submit(contextvars.copy_context().run, self._work, item)
             self._running.add(future)
             future.add_done_callback(partial(self._post, item))
 
     def close(self) -> None:
         """Drop whatever has not started."""
-        self._crew.busy_lanes.discard(self)
+        self._executor.busy_queues.discard(self)
         self._queued.clear()
         while self._running:
             self._running.pop().cancel()

@@ -1,0 +1,83 @@
+"""Ends an S3 response that trickles, or whose call was cancelled.
+
+botocore's timeout restarts with every byte, so it would wait for such a response without end. Here
+each read of the socket is checked, for headers and bodies alike.
+"""
+
+import io
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from http.client import HTTPResponse
+from typing import TYPE_CHECKING, Any
+
+from botocore import awsrequest
+
+from tesferry.limits import MIB
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+# A response ends once it is this far behind the slowest rate. Being ahead earns no more than this.
+SLACK_SECONDS = 10
+_SLOWEST_RATE = 4 * 1024
+_SLOWEST_RATE_PAST_DEADLINE = MIB
+
+_limits: ContextVar[tuple[threading.Event, float]] = ContextVar("limits")
+
+
+@contextmanager
+def limited(cancelled: threading.Event, deadline: float) -> Iterator[None]:
+    """Every request of a client that was given to `install` must be made in this block."""
+    outer = _limits.set((cancelled, deadline))
+    try:
+        yield
+    finally:
+        _limits.reset(outer)
+
+
+def install(client: "S3Client") -> None:
+    """botocore has no public way to choose its connection classes."""
+    private: Any = client
+    private._endpoint.http_session._pool_classes_by_scheme.update(http=_Pool, https=_TlsPool)
+
+
+class _CheckedReader(io.RawIOBase):
+    def __init__(self, raw: io.RawIOBase) -> None:
+        self._raw = raw
+        self._cancelled, self._deadline = _limits.get()
+        self._give_up_at = time.monotonic() + SLACK_SECONDS
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._cancelled.is_set() or time.monotonic() > self._give_up_at:
+            raise TimeoutError
+        size = self._raw.readinto(buffer) or 0
+        rate = _SLOWEST_RATE if time.time() < self._deadline else _SLOWEST_RATE_PAST_DEADLINE
+        self._give_up_at = min(self._give_up_at + size / rate, time.monotonic() + SLACK_SECONDS)
+        return size
+
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+class _Response(HTTPResponse):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        raw: Any = self.fp.detach()
+        self.fp = io.BufferedReader(_CheckedReader(raw))
+
+
+class _Pool(awsrequest.AWSHTTPConnectionPool):
+    class ConnectionCls(awsrequest.AWSHTTPConnection):
+        response_class = _Response
+
+
+class _TlsPool(awsrequest.AWSHTTPSConnectionPool):
+    class ConnectionCls(awsrequest.AWSHTTPSConnection):
+        response_class = _Response

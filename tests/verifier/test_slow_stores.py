@@ -1,0 +1,65 @@
+"""A store that answers a byte at a time, which no time-out of a single read would notice."""
+
+import pytest
+
+from tesferry import CanceledError, CancelToken
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_verifier import slow_responses
+from tests.support.processes import wait_until
+from tests.support.proxy import edit, trickle
+from tests.verifier.receipts import proof_of
+from tests.verifier.rig import metric
+
+CONTENT = bytes(100_000)
+
+
+def trickling(part):
+    """Every object needs a read-back, and those below slow/ have `part` of a reply trickle."""
+
+    def rule(request):
+        if "/slow/" in request.path and (request.method == "GET" or part == "headers"):
+            return trickle(headers=part == "headers")
+        return edit({"ETag": None, "x-amz-checksum-crc64nvme": None})
+
+    return rule
+
+
+@pytest.fixture
+def short_slack(monkeypatch):
+    monkeypatch.setattr(slow_responses, "SLACK_SECONDS", 1)
+
+
+@pytest.mark.parametrize("part", ["headers", "body"])
+def test_the_deadline_holds(rig, short_slack, part):
+    rig.put_all(["slow/o"], CONTENT)
+    rig.proxy.rule = trickling(part)
+    failure = rig.start(rig.receipt("slow/o", CONTENT, timeout=0.2)).failure()
+    assert (failure.reason, failure.retryable) == (Reason.REASON_NOT_VERIFIED, True)
+    assert "failed with ReadTimeoutError" in failure.message
+
+
+def test_a_cancel_frees_the_thread(rig, monkeypatch):
+    monkeypatch.setattr(slow_responses, "SLACK_SECONDS", 3600)
+    rig.put_all(["slow/o"], CONTENT)
+    rig.proxy.rule = trickling("body")
+    labels = {"operation": "GetObject", "outcome": "cancelled"}
+    before, token = metric("s3_requests_total", **labels), CancelToken()
+    proof = proof_of(rig.receipt("slow/o", CONTENT, timeout=3600))
+    call = rig.threads.submit(rig.client.verify, proof, cancel=token)
+    wait_until(lambda: rig.reads)
+
+    token.cancel()
+
+    with pytest.raises(CanceledError):
+        call.result(60)
+    wait_until(lambda: metric("s3_requests_total", **labels) == before + 1)
+
+
+def test_as_many_trickling_reads_as_threads_do_not_block_another_task(rig, short_slack):
+    rig.put_all(["slow/o", "quick"], CONTENT)
+    rig.proxy.rule = trickling("body")
+    slow = [rig.start(rig.receipt("slow/o", CONTENT, timeout=3600)) for _ in range(16)]
+    wait_until(lambda: len(rig.reads) >= 16)
+
+    assert rig.start(rig.receipt("quick", CONTENT)).evidence() == ["read_back"]
+    assert not any(call.future.done() for call in slow)
