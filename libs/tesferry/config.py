@@ -146,11 +146,14 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _range_problems(config: Config) -> Iterator[tuple[str, str]]:
-    for section, settings in (("Transfer", config.transfer), ("Verifier", config.verifier)):
+    for section, settings in (
+        ("Transfer", config.transfer),
+        ("Verifier", config.verifier),
+        ("Gateway", config.gateway),
+    ):
         for field, value in settings.ListFields():
-            if field.is_repeated:
-                continue
-            if (value.ToNanoseconds() if field.message_type else value) <= 0:
+            amount = value.ToNanoseconds() if isinstance(value, Duration) else value
+            if isinstance(amount, int | float) and not isinstance(amount, bool) and amount <= 0:
                 yield f"{section}.{field.json_name}", "must be positive. Omit it for the default."
     for field, value in config.kubernetes.ListFields():
         if isinstance(value, Duration) and value.ToNanoseconds() <= 0:

@@ -160,6 +160,7 @@ class Config(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     VERIFIER_FIELD_NUMBER: _builtins.int
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
+    GATEWAY_FIELD_NUMBER: _builtins.int
     missing_outputs: Global___MissingOutputs.ValueType
     """What an output that was not produced does to its task. Default `fail`."""
     @_builtins.property
@@ -188,6 +189,10 @@ class Config(_message.Message):
     def shared_volume(self) -> Global___SharedVolume:
         """Switches on `file:` URLs and bare paths."""
 
+    @_builtins.property
+    def gateway(self) -> Global___GatewayConfig:
+        """The TES server: its database, its queue and its logins."""
+
     def __init__(
         self,
         *,
@@ -198,10 +203,11 @@ class Config(_message.Message):
         transfer: Global___TransferConfig | None = ...,
         verifier: Global___VerifierConfig | None = ...,
         shared_volume: Global___SharedVolume | None = ...,
+        gateway: Global___GatewayConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kubernetes", b"kubernetes", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "kubernetes", b"kubernetes", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -825,3 +831,85 @@ class StorageConfig(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StorageConfig: _TypeAlias = StorageConfig  # noqa: Y015
+
+@_typing.final
+class GatewayConfig(_message.Message):
+    """The TES server: its database, its queue and its logins."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATABASE_FIELD_NUMBER: _builtins.int
+    MAX_ACTIVE_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_TASKS_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_MIB_FIELD_NUMBER: _builtins.int
+    RETENTION_FIELD_NUMBER: _builtins.int
+    LOST_NODE_RETRIES_FIELD_NUMBER: _builtins.int
+    KEEP_WORKSPACES_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
+    MEMORY_GB_FIELD_NUMBER: _builtins.int
+    database: _builtins.str
+    """`sqlite:////PATH/FILE` or `postgresql://USER:PASSWORD@HOST/NAME`. Default
+    `tesferry/gateway.db` in the user's state directory. The variable
+    TESFERRY_DATABASE overrides it.
+    """
+    max_active: _builtins.int
+    """Tasks that are handed on at once, by all replicas together. Default 200."""
+    max_queued_tasks: _builtins.int
+    """Tasks that one owner may have queued. Default 100000."""
+    max_queued_mib: _builtins.int
+    """The size of the tasks that one owner may have queued, in MiB. Default 4096."""
+    lost_node_retries: _builtins.int
+    """How many more attempts a task gets if its node is lost or preempted. Default 0."""
+    cores: _builtins.int
+    """Without a planner: the cores that tasks share. Default the machine's."""
+    memory_gb: _builtins.float
+    """Without a planner: the memory that tasks share, in GB. Default the machine's."""
+    @_builtins.property
+    def retention(self) -> _duration_pb2.Duration:
+        """How long an ended task is kept. Default 720h."""
+
+    @_builtins.property
+    def keep_workspaces(self) -> _duration_pb2.Duration:
+        """How long a workspace with unpublished outputs is kept after its task has
+        ended. By default it is removed at once.
+        """
+
+    def __init__(
+        self,
+        *,
+        database: _builtins.str = ...,
+        max_active: _builtins.int | None = ...,
+        max_queued_tasks: _builtins.int | None = ...,
+        max_queued_mib: _builtins.int | None = ...,
+        retention: _duration_pb2.Duration | None = ...,
+        lost_node_retries: _builtins.int = ...,
+        keep_workspaces: _duration_pb2.Duration | None = ...,
+        cores: _builtins.int | None = ...,
+        memory_gb: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cores", b"_cores", "_max_active", b"_max_active", "_max_queued_mib", b"_max_queued_mib", "_max_queued_tasks", b"_max_queued_tasks", "_memory_gb", b"_memory_gb", "cores", b"cores", "keep_workspaces", b"keep_workspaces", "max_active", b"max_active", "max_queued_mib", b"max_queued_mib", "max_queued_tasks", b"max_queued_tasks", "memory_gb", b"memory_gb", "retention", b"retention"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cores", b"_cores", "_max_active", b"_max_active", "_max_queued_mib", b"_max_queued_mib", "_max_queued_tasks", b"_max_queued_tasks", "_memory_gb", b"_memory_gb", "cores", b"cores", "database", b"database", "keep_workspaces", b"keep_workspaces", "lost_node_retries", b"lost_node_retries", "max_active", b"max_active", "max_queued_mib", b"max_queued_mib", "max_queued_tasks", b"max_queued_tasks", "memory_gb", b"memory_gb", "retention", b"retention"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cores: _TypeAlias = _typing.Literal["cores"]  # noqa: Y015
+    _WhichOneofArgType__cores: _TypeAlias = _typing.Literal["_cores", b"_cores"]  # noqa: Y015
+    _WhichOneofReturnType__max_active: _TypeAlias = _typing.Literal["max_active"]  # noqa: Y015
+    _WhichOneofArgType__max_active: _TypeAlias = _typing.Literal["_max_active", b"_max_active"]  # noqa: Y015
+    _WhichOneofReturnType__max_queued_mib: _TypeAlias = _typing.Literal["max_queued_mib"]  # noqa: Y015
+    _WhichOneofArgType__max_queued_mib: _TypeAlias = _typing.Literal["_max_queued_mib", b"_max_queued_mib"]  # noqa: Y015
+    _WhichOneofReturnType__max_queued_tasks: _TypeAlias = _typing.Literal["max_queued_tasks"]  # noqa: Y015
+    _WhichOneofArgType__max_queued_tasks: _TypeAlias = _typing.Literal["_max_queued_tasks", b"_max_queued_tasks"]  # noqa: Y015
+    _WhichOneofReturnType__memory_gb: _TypeAlias = _typing.Literal["memory_gb"]  # noqa: Y015
+    _WhichOneofArgType__memory_gb: _TypeAlias = _typing.Literal["_memory_gb", b"_memory_gb"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cores) -> _WhichOneofReturnType__cores | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_active) -> _WhichOneofReturnType__max_active | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_mib) -> _WhichOneofReturnType__max_queued_mib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_tasks) -> _WhichOneofReturnType__max_queued_tasks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_gb) -> _WhichOneofReturnType__memory_gb | None: ...
+
+Global___GatewayConfig: _TypeAlias = GatewayConfig  # noqa: Y015

@@ -1,0 +1,1 @@
+"""The gateway: a GA4GH TES server over the public gRPC API."""

@@ -1,0 +1,154 @@
+"""Opening the database, and reading and writing it. Its errors are translated here, once."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Self
+
+from alembic import command
+from alembic.config import Config as AlembicConfig
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, create_engine, event, exc, func, make_url, select
+
+from tesferry import InvalidError, ServiceError
+from tesferry.errors import quoted
+from tesferry.v1.failure_pb2 import Reason
+
+_CONNECTIONS = 20
+_WAIT_SECONDS = 30
+_MIGRATION_LOCK = 0x7465_7366_0001
+# A server that vanishes without closing its connections must not hang the gateway.
+_POSTGRESQL_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "30000",
+    "application_name": "tesferry",
+}
+
+
+class Database:
+    """SQLite or PostgreSQL, migrated to this release's schema. Any thread may use it.
+
+    A database that is unreachable, full or busy raises ServiceError with REASON_UNAVAILABLE.
+    """
+
+    def __init__(self, url: str) -> None:
+        parsed = _parse(url)
+        self.file = _private_file(parsed) if parsed.drivername == "sqlite" else None
+        self.engine = create_engine(
+            parsed,
+            isolation_level="AUTOCOMMIT",  # `write` begins transactions, so a read needs none.
+            hide_parameters=True,
+            pool_size=_CONNECTIONS,
+            max_overflow=0,
+            pool_timeout=_WAIT_SECONDS,
+            pool_use_lifo=True,
+            pool_pre_ping=not self.file,
+        )
+        if self.file:
+            event.listen(self.engine, "connect", _configure_sqlite)
+        # SQLite's own lock makes writers sleep and try again, which starves some under load.
+        self._write_lock = threading.Lock() if self.file else nullcontext()
+        try:
+            self._migrate()
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """A connection on which each statement is its own transaction."""
+        try:
+            with self.engine.connect() as connection:
+                yield connection
+        except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
+            raise ServiceError(
+                Reason.REASON_UNAVAILABLE, f"the gateway's database is unavailable: {_cause(error)}"
+            ) from None
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """One transaction, which is durable when the block ends, and undone if it raises."""
+        with self._write_lock, self.read() as connection, connection.begin():
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
+            yield connection
+
+    def _migrate(self) -> None:
+        try:
+            with self.write() as connection:
+                if not self.file:  # Replicas start together.
+                    connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                alembic = AlembicConfig(attributes={"connection": connection})
+                alembic.set_main_option("script_location", "tesferry_gateway.database:migrations")
+                command.upgrade(alembic, "head")
+        except CommandError:
+            raise InvalidError(
+                Reason.REASON_UNSUPPORTED_VERSION,
+                "a later release, or another program, made its schema. Run that release, or name "
+                "another database.",
+                field="Gateway.Database",
+            ) from None
+        except exc.DatabaseError as error:
+            raise _bad_setting(f"cannot be set up: {_cause(error)}. Name another.") from None
+
+
+def _parse(url: str) -> URL:
+    try:
+        parsed = make_url(url)
+    except (exc.ArgumentError, ValueError):
+        parsed = URL.create("unknown")
+    if parsed.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+        query = {**_POSTGRESQL_DEFAULTS, **parsed.query}
+        return parsed.set(drivername="postgresql+psycopg", query=query)
+    if (
+        parsed.drivername == "sqlite"
+        and not parsed.host
+        and parsed.database not in (None, "", ":memory:")
+    ):
+        return parsed
+    raise _bad_setting("must be sqlite:////PATH/FILE or postgresql://USER:PASSWORD@HOST/NAME.")
+
+
+def _private_file(url: URL) -> Path:
+    """Tasks hold secrets. SQLite gives its journal files the mode of this one."""
+    path = Path(url.database or "").resolve()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not path.exists():  # Closing any descriptor of an open database drops SQLite's locks.
+            path.touch(mode=0o600)
+        if path.is_file() and path.stat().st_mode & 0o077:
+            os.chmod(path, 0o600)
+    except OSError as error:
+        raise _bad_setting(
+            f"{quoted(str(path))} cannot be made a private file: {error.strerror}. Name a file "
+            "in a directory of your own."
+        ) from None
+    return path
+
+
+def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
+    connection.executescript(
+        f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}; PRAGMA journal_mode = WAL;"
+        "PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"
+    )
+
+
+def _cause(error: exc.SQLAlchemyError) -> str:
+    return str(getattr(error, "orig", "all connections are in use")).strip().partition("\n")[0]
+
+
+def _bad_setting(message: str) -> InvalidError:
+    return InvalidError(Reason.REASON_INVALID_CONFIG, message, field="Gateway.Database")

@@ -1,0 +1,137 @@
+"""The tables. A change here needs a migration, and a test checks that the two agree."""
+
+from datetime import UTC, datetime
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """An aware datetime in both databases. SQLite itself stores no time zone."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+# SQLite generates values only for a key that is spelled INTEGER, which has 64 bits there.
+_NUMBER = BigInteger().with_variant(Integer, "sqlite")
+
+
+def _task_number(*, primary_key: bool = True) -> Column[int]:
+    task = ForeignKey("tasks.number", ondelete="CASCADE")
+    return Column("task_number", _NUMBER, task, primary_key=primary_key, nullable=False)
+
+
+metadata = MetaData()
+
+# One narrow row for each task, which is all that a poll reads. `number` is the order of creation.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("number", _NUMBER, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("team", Text, nullable=False),
+    Column("name", LargeBinary, nullable=False),  # UTF-8. PostgreSQL's text cannot hold a NUL.
+    Column("state", Text, nullable=False),
+    Column("created_at", UtcTime, nullable=False),
+    Column("ended_at", UtcTime),
+    Index("tasks_by_id", "id", unique=True),
+    Index("tasks_by_owner", "owner", "number"),
+    Index("tasks_by_state", "state", "number"),
+    Index("tasks_by_end", "ended_at"),
+    sqlite_autoincrement=True,
+)
+
+# The Task message as it was sent. It holds secrets.
+requests = Table("requests", metadata, _task_number(), Column("body", LargeBinary, nullable=False))
+
+# A Checkpoint message without a proof: the log that callers see, and the types of the files.
+logs = Table("logs", metadata, _task_number(), Column("body", LargeBinary, nullable=False))
+
+# Two rows for each tag: the digest of its key, and that of its key and value.
+tags = Table(
+    "tags",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    _task_number(),
+    Index("tags_by_task", "task_number"),
+)
+
+# The tasks that have not been handed on.
+queue = Table(
+    "queue",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    _task_number(),
+    Column("size", BigInteger, nullable=False),
+    Column("cores", Integer, nullable=False),
+    Column("memory_gb", Double, nullable=False),
+    Index("queue_by_task", "task_number"),
+)
+
+# Each owner's totals in `queue`. Whoever changes an owner's queue locks this row first.
+owners = Table(
+    "owners",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("queued_tasks", Integer, nullable=False),
+    Column("queued_bytes", BigInteger, nullable=False),
+    Column("served_at", UtcTime, nullable=False),
+)
+
+# The attempts that have been handed on and not released. One is active until it has `release_at`.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _task_number(primary_key=False),
+    Column("ordinal", Integer, nullable=False),
+    Column("cores", Integer, nullable=False),
+    Column("memory_gb", Double, nullable=False),
+    Column("earlier", LargeBinary, nullable=False),  # A TaskLog that tells of earlier attempts.
+    Column("release_at", UtcTime),
+    # On Kubernetes: when it was last sent to the planner, and whether that is known to have it.
+    Column("sent_at", UtcTime),
+    Column("is_submitted", Boolean, nullable=False),
+    # On this machine: the one process that may advance it, and what that has finished.
+    Column("runner", Text),
+    Column("executors_begun", Integer, nullable=False),
+    Column("checkpoint", LargeBinary),
+    Index("attempts_by_task", "task_number"),
+)
+
+# Several keys may have one name, so that a person can replace theirs without a gap.
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("hash", Text, nullable=False),
+    Column("team", Text, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("created_at", UtcTime, nullable=False),
+    Column("expires_at", UtcTime),
+    Column("revoked_at", UtcTime),
+    Index("keys_by_hash", "hash", unique=True),
+)

@@ -1,0 +1,98 @@
+"""What the HTTP API asks of the gateway."""
+
+import math
+import secrets
+from typing import Self
+
+from sqlalchemy import select
+
+from tesferry import Client, ServiceError
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.task_pb2 import Task
+from tesferry_gateway import metrics
+from tesferry_gateway.admission import Admission
+from tesferry_gateway.database.connections import Database
+from tesferry_gateway.settings import Settings
+from tesferry_gateway.tasks.history import Filters, History, Page, StoredTask
+from tesferry_gateway.tasks.polls import PollBatcher
+from tesferry_gateway.tasks.task_queue import Capacity, TaskQueue
+from tesferry_worker import task_log
+from tesferry_worker.runtimes.interface import Runtime
+
+DEFAULT_TEAM = "default"
+
+
+class Gateway:
+    """With a `runtime` it runs tasks on this machine, and `client` needs all three services.
+    Without one it submits them to the client's planner.
+
+    Every method but `poll` blocks, and any thread may call it. An `owner` of None means anyone's
+    tasks. A database outage raises ServiceError with REASON_UNAVAILABLE.
+    """
+
+    def __init__(self, config: Config, client: Client, runtime: Runtime | None = None) -> None:
+        settings = Settings.from_config(config)
+        self.database = Database(settings.database)
+        self._history = History(self.database)
+        self._polls = PollBatcher(self._history)
+        self._queue = TaskQueue(self.database, settings)
+        capacity = (
+            Capacity(settings.cores, settings.memory_gb)
+            if runtime
+            else Capacity(math.inf, math.inf)
+        )
+        self._admission = Admission(client, capacity, can_bind=not runtime or runtime.can_bind)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self._polls.close()
+        self.database.close()
+
+    def start(self) -> None:
+        """Begin to hand tasks on, whenever no other replica does."""
+
+    def stop(self, grace: float = 0) -> None:
+        """Hand nothing more on, and give tasks on this machine `grace` seconds to end."""
+
+    def create(self, task: Task, *, owner: str, team: str = DEFAULT_TEAM) -> str:
+        """Check and store a task, and return its new id. Raises InvalidError or QueueFullError."""
+        request = task_log.as_request(task)
+        request.id = f"task-{secrets.token_hex(12)}"
+        request.ClearField("creation_time")
+        self._admission.check(request)
+        self._queue.add(request, owner, team)
+        metrics.created_tasks.inc()
+        return request.id
+
+    async def poll(self, task_id: str, *, owner: str | None) -> StoredTask | None:
+        """The MINIMAL view: a task with only its id and state. Do not change the result."""
+        found = await self._polls.poll(task_id)
+        return found if found and owner in (None, found.owner) else None
+
+    def get(self, task_id: str, *, owner: str | None) -> StoredTask | None:
+        """The whole task, for the BASIC and FULL views."""
+        return self._history.get(task_id, owner=owner)
+
+    def list(
+        self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""
+    ) -> Page:
+        """One page, newest first. Raises InvalidError for a bad token."""
+        return self._history.list(
+            filters, minimal=minimal, page_size=page_size, page_token=page_token
+        )
+
+    def cancel(self, task_id: str, *, owner: str | None) -> bool:
+        """Ask a task to stop. One that has ended stays as it is. False if there is no such task."""
+        return self._queue.cancel(task_id, owner)
+
+    def why_not_ready(self) -> str:
+        """Why this replica cannot serve, or "". It can without the planner: tasks then queue."""
+        try:
+            with self.database.read() as connection:
+                connection.execute(select(1))
+        except ServiceError as error:
+            return str(error)
+        return ""

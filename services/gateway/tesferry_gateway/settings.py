@@ -1,0 +1,55 @@
+"""The `Gateway` section of the config, with its defaults filled in."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from tesferry import limits
+from tesferry.v1.config_pb2 import Config
+
+DATABASE_VARIABLE = "TESFERRY_DATABASE"
+
+
+@dataclass(frozen=True)
+class Settings:
+    database: str = field(repr=False)
+    max_active: int
+    max_queued_tasks: int
+    max_queued_bytes: int
+    retention: timedelta
+    lost_node_retries: int
+    keep_workspaces: timedelta
+    cores: int
+    memory_gb: float
+    work_dir: Path
+    record_ttl: timedelta
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        section = config.gateway
+        default_database = f"sqlite:///{_state_directory() / 'gateway.db'}"
+        return cls(
+            database=os.environ.get(DATABASE_VARIABLE) or section.database or default_database,
+            max_active=section.max_active or 200,
+            max_queued_tasks=section.max_queued_tasks or 100_000,
+            max_queued_bytes=(section.max_queued_mib or 4096) * limits.MIB,
+            retention=section.retention.ToTimedelta() or timedelta(days=30),
+            lost_node_retries=section.lost_node_retries,
+            keep_workspaces=section.keep_workspaces.ToTimedelta(),
+            cores=section.cores or os.cpu_count() or 1,
+            memory_gb=section.memory_gb or _machine_memory_gb(),
+            work_dir=Path(config.worker.work_dir or _state_directory() / "workspaces").resolve(),
+            record_ttl=config.kubernetes.record_ttl.ToTimedelta() or timedelta(hours=24),
+        )
+
+
+def _state_directory() -> Path:
+    return Path(
+        os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "tesferry"
+    )
+
+
+def _machine_memory_gb() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9

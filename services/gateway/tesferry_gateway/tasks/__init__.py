@@ -1,0 +1,1 @@
+"""Tasks in the database: the queue, the attempts in flight and the history."""

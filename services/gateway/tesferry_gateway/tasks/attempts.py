@@ -1,0 +1,222 @@
+"""The attempts in flight: their progress, their end and their release."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import State, Task, TaskLog
+from tesferry_gateway.database.connections import Database
+from tesferry_gateway.database.schema import attempts, logs, requests, tasks
+
+_ATTEMPTS = (
+    select(
+        attempts.c.id,
+        attempts.c.task_number,
+        attempts.c.ordinal,
+        tasks.c.owner,
+        tasks.c.state,
+        attempts.c.cores,
+        attempts.c.memory_gb,
+        attempts.c.sent_at,
+        attempts.c.is_submitted,
+        attempts.c.release_at,
+    )
+    .join_from(attempts, tasks)
+    .order_by(attempts.c.task_number)
+)
+
+
+class SupersededError(Exception):
+    """The attempt has ended, or another process runs it now. Nothing was written."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a task. Its `id` names it to the planner, and names its workspace."""
+
+    id: str
+    task_number: int
+    ordinal: int
+    owner: str
+    state: str
+    cores: int
+    memory_gb: float
+    sent_at: datetime | None
+    is_submitted: bool
+    release_at: datetime | None
+
+    @property
+    def is_canceling(self) -> bool:
+        return self.state == "CANCELING"
+
+
+class Attempts:
+    """Each change is one transaction, and raises SupersededError if the attempt is not active.
+
+    With `runner`, it also raises that unless this runner was the last to `claim` the attempt.
+    """
+
+    def __init__(self, database: Database, runner: str | None = None) -> None:
+        self._database = database
+        self._runner = runner
+
+    def unreleased(self) -> list[Attempt]:
+        """The active attempts and those that are due for release, oldest task first."""
+        is_kept = attempts.c.release_at > datetime.now(UTC)
+        query = _ATTEMPTS.where(attempts.c.release_at.is_(None) | ~is_kept)
+        with self._database.read() as connection:
+            return [Attempt(**row._asdict()) for row in connection.execute(query)]
+
+    def request(self, attempt: Attempt) -> Task:
+        """The task as it was sent, under the attempt's id."""
+        query = select(requests.c.body).where(requests.c.task_number == attempt.task_number)
+        with self._database.read() as connection:
+            task = Task.FromString(connection.execute(query).scalar_one())
+        task.id = attempt.id
+        return task
+
+    def claim(self, attempt: Attempt) -> tuple[int, Checkpoint]:
+        """Become its only runner. Returns the executors begun, and the latest checkpoint."""
+        change = update(attempts).where(_is_active(attempt)).values(runner=self._runner)
+        with self._database.write() as connection:
+            row = connection.execute(
+                change.returning(attempts.c.executors_begun, attempts.c.checkpoint)
+            ).first()
+        if row is None:
+            raise SupersededError
+        return row.executors_begun, Checkpoint.FromString(row.checkpoint or b"")
+
+    def record(self, attempt: Attempt, **columns: object) -> None:
+        """Set columns of the attempt's row."""
+        with self._database.write() as connection:
+            self._change(connection, attempt, **columns)
+
+    @contextmanager
+    def sending(self, attempt: Attempt) -> Iterator[None]:
+        """Hold off the attempt's release while it is being sent to the planner.
+
+        A submit is idempotent only until the release. Without this lock, a replica that stalled
+        here could start an attempt again after its successor had run and released it.
+        """
+        self.record(attempt, sent_at=datetime.now(UTC))
+        if self._database.file:  # SQLite's dispatcher has a successor only once it is dead.
+            yield
+            return
+        row = select(attempts.c.id).where(_is_active(attempt))
+        with self._database.write() as connection:
+            if not connection.scalar(row.with_for_update(read=True, key_share=True)):
+                raise SupersededError
+            yield
+
+    def is_being_sent(self, attempt: Attempt) -> bool:
+        row = select(attempts.c.id).where(attempts.c.id == attempt.id)
+        with self._database.read() as connection:
+            return not connection.scalar(row.with_for_update(skip_locked=True))
+
+    def show(
+        self, attempt: Attempt, state: State.ValueType, progress: Checkpoint, **columns: object
+    ) -> None:
+        """Store a state that is not final, and the log so far. CANCELING stays as it is."""
+        with self._database.write() as connection:
+            _store_log(connection, attempt, self._change(connection, attempt, **columns), progress)
+            connection.execute(
+                update(tasks)
+                .where(tasks.c.number == attempt.task_number, tasks.c.state != "CANCELING")
+                .values(state=State.Name(state))
+            )
+
+    def end(
+        self,
+        attempt: Attempt,
+        state: State.ValueType,
+        result: Checkpoint,
+        keep_for: timedelta = timedelta(),
+    ) -> None:
+        """Store the task's final state and log. The attempt is due for release after `keep_for`."""
+        now = datetime.now(UTC)
+        with self._database.write() as connection:
+            earlier = self._change(connection, attempt, release_at=now + keep_for, checkpoint=None)
+            _store_log(connection, attempt, earlier, result)
+            task = update(tasks).where(tasks.c.number == attempt.task_number)
+            connection.execute(task.values(state=State.Name(state), ended_at=now))
+
+    def retry(self, attempt: Attempt, cause: str) -> None:
+        """End the attempt and make the next, which takes its place among the active."""
+        with self._database.write() as connection:
+            earlier = self._change(connection, attempt, release_at=datetime.now(UTC))
+            earlier.system_logs.append(f"Attempt {attempt.ordinal} was lost: {cause}")
+            needs = attempt.cores, attempt.memory_gb
+            following = add_attempt(
+                connection, attempt.task_number, *needs, attempt.ordinal + 1, earlier
+            )
+            _store_log(connection, following, earlier, Checkpoint())
+
+    def forget(self, attempt: Attempt) -> None:
+        """Note that an ended attempt has been released."""
+        with self._database.write() as connection:
+            connection.execute(delete(attempts).where(attempts.c.id == attempt.id))
+
+    def _change(self, connection: Connection, attempt: Attempt, **columns: object) -> TaskLog:
+        """Lock and change the attempt's row. Returns what is told of earlier attempts."""
+        is_mine = attempts.c.runner.is_not_distinct_from(self._runner)
+        change = update(attempts).where(_is_active(attempt), is_mine)
+        earlier = connection.scalar(
+            change.values(runner=self._runner, **columns).returning(attempts.c.earlier)
+        )
+        if earlier is None:
+            raise SupersededError
+        return TaskLog.FromString(earlier)
+
+
+def add_attempt(
+    connection: Connection,
+    task_number: int,
+    cores: int,
+    memory_gb: float,
+    ordinal: int = 1,
+    earlier: TaskLog | None = None,
+) -> Attempt:
+    task_id = connection.execute(
+        select(tasks.c.id).where(tasks.c.number == task_number)
+    ).scalar_one()
+    attempt_id = task_id if ordinal == 1 else f"{task_id}-{ordinal}"
+    connection.execute(
+        insert(attempts).values(
+            id=attempt_id,
+            task_number=task_number,
+            ordinal=ordinal,
+            cores=cores,
+            memory_gb=memory_gb,
+            earlier=earlier.SerializeToString() if earlier else b"",
+            is_submitted=False,
+            executors_begun=0,
+        )
+    )
+    return Attempt(
+        **connection.execute(_ATTEMPTS.where(attempts.c.id == attempt_id)).one()._asdict()
+    )
+
+
+def _is_active(attempt: Attempt) -> ColumnElement[bool]:
+    return (attempts.c.id == attempt.id) & attempts.c.release_at.is_(None)
+
+
+def _store_log(
+    connection: Connection, attempt: Attempt, earlier: TaskLog, progress: Checkpoint
+) -> None:
+    """A task has one log, that of its latest attempt: Nextflow reads the first log and Sprocket
+    the last. Earlier attempts are lines at the top of its `system_logs`."""
+    shown = Checkpoint(
+        log=earlier, input_types=progress.input_types, output_types=progress.output_types
+    )
+    shown.log.MergeFrom(progress.log)
+    if attempt.ordinal > 1:
+        shown.log.metadata["attempt"] = str(attempt.ordinal)
+    body = shown.SerializeToString()
+    row = logs.c.task_number == attempt.task_number
+    if not connection.execute(update(logs).where(row).values(body=body)).rowcount:
+        connection.execute(insert(logs).values(task_number=attempt.task_number, body=body))

@@ -1,0 +1,191 @@
+"""Reading and listing stored tasks, and deleting old ones."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, Select, bindparam, delete, exists, func, select
+
+from tesferry import InvalidError, limits
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_gateway.database.connections import Database
+from tesferry_gateway.database.schema import attempts, logs, requests, tags, tasks
+from tesferry_worker.checkpoints import restore
+
+_PAGE_BYTES = 16 * limits.MIB
+_MOST_TAG_FILTERS = 100
+_DELETED_AT_ONCE = 500
+
+_SUMMARIES = select(tasks.c.number, tasks.c.id, tasks.c.owner, tasks.c.team, tasks.c.state)
+_SUMMARIES_BY_ID = _SUMMARIES.where(tasks.c.id.in_(bindparam("ids", expanding=True)))
+_WHOLE_TASKS = _SUMMARIES.add_columns(
+    tasks.c.created_at, requests.c.body.label("request"), logs.c.body.label("log")
+).select_from(tasks.join(requests).outerjoin(logs))
+_SIZES = select(
+    tasks.c.number, func.length(requests.c.body) + func.coalesce(func.length(logs.c.body), 0)
+).select_from(tasks.join(requests).outerjoin(logs))
+
+
+@dataclass(frozen=True)
+class StoredTask:
+    """A task and whose it is. Nothing in `task` is redacted, and it has at most one log."""
+
+    owner: str
+    team: str
+    task: Task
+
+
+@dataclass(frozen=True)
+class Filters:
+    """What a listed task must match. An `owner` of None is anyone, and a tag value of "" is any."""
+
+    owner: str | None
+    name_prefix: str = ""
+    state: State.ValueType | None = None
+    tags: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    tasks: list[StoredTask]
+    next_page_token: str
+
+
+class History:
+    """Every stored task, ended or not. With `minimal`, a task has only its id and state."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, task_id: str, *, owner: str | None) -> StoredTask | None:
+        """The whole task, or None if it is unknown or not this owner's. An owner of None is any."""
+        if not could_be_id(task_id):
+            return None
+        query = _WHOLE_TASKS.where(tasks.c.id == task_id, *_conditions(Filters(owner)))
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        return _whole(row) if row else None
+
+    def get_minimal(self, task_ids: Collection[str]) -> dict[str, StoredTask]:
+        """Those of the tasks that exist, by id, in one query."""
+        ids = list(filter(could_be_id, task_ids))
+        with self._database.read() as connection:
+            rows = connection.execute(_SUMMARIES_BY_ID, {"ids": ids}).all()
+        return {stored.task.id: stored for stored in map(_minimal, rows)}
+
+    def list(
+        self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""
+    ) -> Page:
+        """Newest first. Tasks that come or go meanwhile never make a later page skip or repeat.
+
+        A page of whole tasks ends early once it holds 16 MiB. A bad token raises InvalidError.
+        """
+        query = _newest_first(filters, _number_in(page_token)).limit(page_size + 1)
+        with self._database.read() as connection:
+            rows = connection.execute(query).all()
+            shown = rows[:page_size]
+            if minimal:
+                found = [_minimal(row) for row in shown]
+            else:
+                on_page = tasks.c.number.in_([row.number for row in shown])
+                sizes = {row[0]: row[1] for row in connection.execute(_SIZES.where(on_page))}
+                shown = _within_page_bytes(shown, sizes)
+                whole = _WHOLE_TASKS.where(
+                    tasks.c.number.in_([row.number for row in shown]), *_conditions(filters)
+                ).order_by(tasks.c.number.desc())
+                found = [_whole(row) for row in connection.execute(whole)]
+        return Page(found, str(shown[-1].number) if len(shown) < len(rows) else "")
+
+    def delete_ended_before(self, moment: datetime) -> bool:
+        """Delete some released tasks that ended before `moment`. True if there may be more."""
+        is_released = ~exists().where(attempts.c.task_number == tasks.c.number)
+        expired = select(tasks.c.number).where(tasks.c.ended_at < moment, is_released)
+        with self._database.read() as connection:
+            numbers = connection.scalars(expired.limit(_DELETED_AT_ONCE)).all()
+        if numbers:
+            with self._database.write() as connection:
+                connection.execute(delete(tasks).where(tasks.c.number.in_(numbers)))
+        return len(numbers) == _DELETED_AT_ONCE
+
+
+def could_be_id(text: str) -> bool:
+    """False for text, such as a NUL, that a database would refuse even to compare."""
+    return len(text) <= limits.TASK_ID_CHARS and text.isascii() and text.isprintable()
+
+
+def tag_digest(key: str, value: str = "") -> bytes:
+    """Tags have any length and any characters, so the index holds their digests."""
+    return hashlib.blake2b(json.dumps([key, value]).encode(), digest_size=16).digest()
+
+
+def _conditions(filters: Filters) -> list[ColumnElement[bool]]:
+    conditions = []
+    if filters.owner is not None:
+        conditions.append(tasks.c.owner == filters.owner)
+    if filters.state is not None:
+        conditions.append(tasks.c.state == State.Name(filters.state))
+    if prefix := filters.name_prefix.encode(errors="surrogatepass"):
+        conditions.append(tasks.c.name.between(prefix, prefix + b"\xff"))  # UTF-8 has no 0xFF.
+    return conditions
+
+
+def _newest_first(filters: Filters, before: int | None) -> Select[*tuple[Any, ...]]:
+    """With tags, the first one's index gives the order, so the rest of the history is not read."""
+    if len(filters.tags) > _MOST_TAG_FILTERS:
+        raise InvalidError(
+            Reason.REASON_LIMIT_EXCEEDED,
+            f"is given more than {_MOST_TAG_FILTERS} times. Filter by fewer tags.",
+            field="tag_key",
+        )
+    query, number = _SUMMARIES.where(*_conditions(filters)), tasks.c.number
+    if digests := [tag_digest(*tag) for tag in sorted(filters.tags, key=lambda tag: not tag[1])]:
+        first = tags.alias()
+        query, number = query.join(first).where(first.c.digest == digests[0]), first.c.task_number
+    for digest in digests[1:]:
+        query = query.where(
+            exists().where(tags.c.digest == digest, tags.c.task_number == tasks.c.number)
+        )
+    if before is not None:
+        query = query.where(number < before)
+    return query.order_by(number.desc())
+
+
+def _number_in(page_token: str) -> int | None:
+    if not page_token:
+        return None
+    if len(page_token) > 18 or not (page_token.isascii() and page_token.isdecimal()):
+        raise InvalidError(
+            Reason.REASON_INVALID_REQUEST,
+            "is not a token of this server. Give a page's next_page_token, or none.",
+            field="page_token",
+        )
+    return int(page_token)
+
+
+def _within_page_bytes(
+    rows: Sequence[Row[*tuple[Any, ...]]], sizes: dict[int, int]
+) -> Sequence[Row[*tuple[Any, ...]]]:
+    total = 0
+    for count, row in enumerate(rows, 1):
+        total += sizes.get(row.number, 0)
+        if total >= _PAGE_BYTES:
+            return rows[:count]
+    return rows
+
+
+def _minimal(row: Row[*tuple[Any, ...]]) -> StoredTask:
+    _, task_id, owner, team, state = row
+    return StoredTask(owner, team, Task(id=task_id, state=state))
+
+
+def _whole(row: Row[*tuple[Any, ...]]) -> StoredTask:
+    task = Task.FromString(row.request)
+    task.id, task.state = row.id, State.Value(row.state)
+    task.creation_time = row.created_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    restore(task, Checkpoint.FromString(row.log or b""))
+    return StoredTask(row.owner, row.team, task)
