@@ -22,6 +22,7 @@ def with_defaults(config: Config) -> Config:
     """A copy without store credentials, which is all of a config that a task's Pods get."""
     filled = Config()
     filled.CopyFrom(config)
+    filled.ClearField("gateway")  # It may hold the database's password.
     for entry in filled.generic_s3:
         entry.key = entry.secret = ""
     filled.worker.work_dir = paths.normalise(config.worker.work_dir or "/workspaces")

@@ -18,7 +18,9 @@ def keys(message=Config.DESCRIPTOR, above=()):
 
 def test_every_key_is_in_the_manual():
     """A key counts as named by any ending of its path that no other key has."""
-    spans = page("configuration").spans + page("deployment").spans
+    spans = [
+        span for name in ("configuration", "deployment", "gateway") for span in page(name).spans
+    ]
     named = {tuple(span.replace("[]", "").split(".")) for span in spans}
     endings = {path: {path[start:] for start in range(len(path))} for path in keys()}
     counts = Counter(ending for each in endings.values() for ending in each)
