@@ -12,7 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 from tesferry import limits
 from tesferry.documents.schema import Reader, fold, suggest
 from tesferry.errors import InvalidError, failure, quoted
-from tesferry.storage import urls
+from tesferry.storage import routes, urls
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
 
@@ -51,7 +51,10 @@ _RETIRED = {
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     """The config in a YAML or JSON file, or the defaults, with the environment's settings."""
     with_keys(GenericS3())  # A faulty keys file should stop start-up, and not the first transfer.
-    return parse_config(b"") if path is None else _read(path)
+    config = parse_config(b"") if path is None else _read(path)
+    for warning in routes.unused_entries(config):
+        log.warning("a GenericS3 entry is never used", cause=warning)
+    return config
 
 
 def with_keys(entry: GenericS3) -> GenericS3:
@@ -132,6 +135,10 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
             yield f"GenericS3[{index}]", "has only one of Key and Secret. Set both, or neither."
         if urls.scheme(entry.endpoint) not in ("", "http", "https") or "@" in entry.endpoint:
             yield f"GenericS3[{index}].Endpoint", "must be an HTTP or HTTPS URL without user info."
+        if entry.kms_key_id and entry.server_side_encryption == "AES256":
+            yield f"GenericS3[{index}]", "has a KmsKeyID, which AES256 cannot use. Remove one."
+        if entry.external_id and not entry.role_arn:
+            yield f"GenericS3[{index}].ExternalID", "is for a role. Set RoleARN too."
     yield from _range_problems(config)
     shared, transfer = config.shared_volume, config.transfer
     for field, directories in {

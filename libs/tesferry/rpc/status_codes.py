@@ -30,6 +30,7 @@ _CODES = {
     Reason.REASON_CANCELED: StatusCode.CANCELLED,
     Reason.REASON_UNAUTHENTICATED: StatusCode.UNAUTHENTICATED,
     Reason.REASON_INTERNAL: StatusCode.INTERNAL,
+    Reason.REASON_DIGEST_MISMATCH: StatusCode.DATA_LOSS,
 }
 _KIND = "tesferry-error"
 _KINDS = {kind.__name__: kind for kind in (InvalidError, StorageError, ClusterError, ServiceError)}

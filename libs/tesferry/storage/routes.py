@@ -1,7 +1,7 @@
 """Which endpoint serves a bucket, and which mounted route applies to an object."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 from urllib.parse import unquote
 
@@ -19,6 +19,24 @@ def s3_entry(config: Config, bucket: str) -> GenericS3 | None:
     enabled = [entry for entry in config.generic_s3 if not entry.disabled]
     named = (entry for name in (bucket, "") for entry in enabled if entry.bucket == name)
     return next(named, None)
+
+
+def unused_entries(config: Config) -> Iterator[str]:
+    """A warning for each enabled entry that no URL can select."""
+    first: dict[str, int] = {}
+    for index, entry in enumerate(config.generic_s3):
+        if entry.disabled or (earlier := first.setdefault(entry.bucket, index)) == index:
+            continue
+        if not entry.bucket:
+            yield (
+                f"GenericS3[{index}]: can never be used, since GenericS3[{earlier}] also names no "
+                "bucket and so serves all the others. Give it a Bucket, or remove it."
+            )
+        elif not (entry.HasField("mounted_read") or entry.HasField("mounted_write")):
+            yield (
+                f"GenericS3[{index}]: can never be used, since GenericS3[{earlier}] names the same "
+                "bucket. Merge the two."
+            )
 
 
 def endpoint_of(config: Config, bucket: str) -> str:

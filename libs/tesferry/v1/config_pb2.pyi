@@ -21,6 +21,86 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _AddressingStyle:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AddressingStyleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AddressingStyle.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ADDRESSING_STYLE_UNSPECIFIED: _AddressingStyle.ValueType  # 0
+    """As boto3 chooses: `virtual` on AWS, and `path` with an `Endpoint`."""
+    ADDRESSING_STYLE_PATH: _AddressingStyle.ValueType  # 1
+    """`https://endpoint/bucket/key`."""
+    ADDRESSING_STYLE_VIRTUAL: _AddressingStyle.ValueType  # 2
+    """`https://bucket.endpoint/key`."""
+
+class AddressingStyle(_AddressingStyle, metaclass=_AddressingStyleEnumTypeWrapper):
+    """Where an S3 request names its bucket."""
+
+ADDRESSING_STYLE_UNSPECIFIED: AddressingStyle.ValueType  # 0
+"""As boto3 chooses: `virtual` on AWS, and `path` with an `Endpoint`."""
+ADDRESSING_STYLE_PATH: AddressingStyle.ValueType  # 1
+"""`https://endpoint/bucket/key`."""
+ADDRESSING_STYLE_VIRTUAL: AddressingStyle.ValueType  # 2
+"""`https://bucket.endpoint/key`."""
+Global___AddressingStyle: _TypeAlias = AddressingStyle  # noqa: Y015
+
+class _DigestKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DigestKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DigestKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DIGEST_KIND_UNSPECIFIED: _DigestKind.ValueType  # 0
+    """Never used."""
+    DIGEST_KIND_CHECKSUM: _DigestKind.ValueType  # 1
+    """The server's own: an S3 checksum, `Repr-Digest`, `Content-MD5` and the like."""
+    DIGEST_KIND_ETAG: _DigestKind.ValueType  # 2
+    """An S3 ETag in the form of an MD5."""
+    DIGEST_KIND_METADATA: _DigestKind.ValueType  # 3
+    """The user metadata that tesferry's uploads carry."""
+
+class DigestKind(_DigestKind, metaclass=_DigestKindEnumTypeWrapper):
+    """Where the digest that a download is checked against comes from."""
+
+DIGEST_KIND_UNSPECIFIED: DigestKind.ValueType  # 0
+"""Never used."""
+DIGEST_KIND_CHECKSUM: DigestKind.ValueType  # 1
+"""The server's own: an S3 checksum, `Repr-Digest`, `Content-MD5` and the like."""
+DIGEST_KIND_ETAG: DigestKind.ValueType  # 2
+"""An S3 ETag in the form of an MD5."""
+DIGEST_KIND_METADATA: DigestKind.ValueType  # 3
+"""The user metadata that tesferry's uploads carry."""
+Global___DigestKind: _TypeAlias = DigestKind  # noqa: Y015
+
+class _OutputCheck:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OutputCheckEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OutputCheck.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OUTPUT_CHECK_UNSPECIFIED: _OutputCheck.ValueType  # 0
+    """The same as `warn`."""
+    OUTPUT_CHECK_WARN: _OutputCheck.ValueType  # 1
+    """Add a warning to the task's log."""
+    OUTPUT_CHECK_FAIL: _OutputCheck.ValueType  # 2
+    """Fail the task before its executors run."""
+    OUTPUT_CHECK_SKIP: _OutputCheck.ValueType  # 3
+    """Do not look."""
+
+class OutputCheck(_OutputCheck, metaclass=_OutputCheckEnumTypeWrapper):
+    """What staging does about an output bucket that cannot be used."""
+
+OUTPUT_CHECK_UNSPECIFIED: OutputCheck.ValueType  # 0
+"""The same as `warn`."""
+OUTPUT_CHECK_WARN: OutputCheck.ValueType  # 1
+"""Add a warning to the task's log."""
+OUTPUT_CHECK_FAIL: OutputCheck.ValueType  # 2
+"""Fail the task before its executors run."""
+OUTPUT_CHECK_SKIP: OutputCheck.ValueType  # 3
+"""Do not look."""
+Global___OutputCheck: _TypeAlias = OutputCheck  # noqa: Y015
+
 class _StageMode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -228,6 +308,17 @@ class GenericS3(_message.Message):
     KMS_KEY_ID_FIELD_NUMBER: _builtins.int
     MOUNTED_READ_FIELD_NUMBER: _builtins.int
     MOUNTED_WRITE_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
+    REQUESTER_PAYS_FIELD_NUMBER: _builtins.int
+    CONTENT_MD5_FIELD_NUMBER: _builtins.int
+    SERVER_SIDE_ENCRYPTION_FIELD_NUMBER: _builtins.int
+    STORAGE_CLASS_FIELD_NUMBER: _builtins.int
+    ACL_FIELD_NUMBER: _builtins.int
+    ROLE_ARN_FIELD_NUMBER: _builtins.int
+    EXTERNAL_ID_FIELD_NUMBER: _builtins.int
+    ADDRESSING_STYLE_FIELD_NUMBER: _builtins.int
+    UPLOAD_CHECKSUM_FIELD_NUMBER: _builtins.int
+    IGNORE_DIGESTS_FIELD_NUMBER: _builtins.int
     disabled: _builtins.bool
     """Ignore this entry and its mounted routes."""
     endpoint: _builtins.str
@@ -246,6 +337,28 @@ class GenericS3(_message.Message):
     """Signing region. When empty, boto3's own configuration chooses."""
     kms_key_id: _builtins.str
     """Encrypt API uploads with this KMS key."""
+    anonymous: _builtins.bool
+    """Send requests unsigned, as for a public bucket. No keys or role are used."""
+    requester_pays: _builtins.bool
+    """Accept the charges of a Requester Pays bucket."""
+    content_md5: _builtins.bool
+    """Send Content-MD5 with each upload and part, which Object Lock requires."""
+    server_side_encryption: _builtins.str
+    """Encrypt API uploads in this way, such as `AES256`. `KmsKeyID` implies `aws:kms`."""
+    storage_class: _builtins.str
+    """The storage class of API uploads, such as `STANDARD_IA`."""
+    acl: _builtins.str
+    """The canned ACL of API uploads, such as `bucket-owner-full-control`."""
+    role_arn: _builtins.str
+    """Assume this role, with the entry's keys or those of boto3's credential chain."""
+    external_id: _builtins.str
+    """The external id that the role's trust policy asks for."""
+    addressing_style: Global___AddressingStyle.ValueType
+    """Where a request names the bucket. When absent, boto3's own configuration chooses."""
+    upload_checksum: _builtins.bool
+    """Have the store check and keep a CRC64NVME of each API upload. Some
+    S3-compatible stores mishandle it.
+    """
     @_builtins.property
     def mounted_read(self) -> Global___MountedRead:
         """Read matching inputs from a mount instead of the API."""
@@ -253,6 +366,10 @@ class GenericS3(_message.Message):
     @_builtins.property
     def mounted_write(self) -> Global___MountedWrite:
         """Write matching outputs to a mount instead of the API."""
+
+    @_builtins.property
+    def ignore_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
+        """Digests that this entry's downloads are not checked against."""
 
     def __init__(
         self,
@@ -266,10 +383,21 @@ class GenericS3(_message.Message):
         kms_key_id: _builtins.str = ...,
         mounted_read: Global___MountedRead | None = ...,
         mounted_write: Global___MountedWrite | None = ...,
+        anonymous: _builtins.bool = ...,
+        requester_pays: _builtins.bool = ...,
+        content_md5: _builtins.bool = ...,
+        server_side_encryption: _builtins.str = ...,
+        storage_class: _builtins.str = ...,
+        acl: _builtins.str = ...,
+        role_arn: _builtins.str = ...,
+        external_id: _builtins.str = ...,
+        addressing_style: Global___AddressingStyle.ValueType = ...,
+        upload_checksum: _builtins.bool = ...,
+        ignore_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["mounted_read", b"mounted_read", "mounted_write", b"mounted_write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bucket", b"bucket", "disabled", b"disabled", "endpoint", b"endpoint", "key", b"key", "kms_key_id", b"kms_key_id", "mounted_read", b"mounted_read", "mounted_write", b"mounted_write", "region", b"region", "secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acl", b"acl", "addressing_style", b"addressing_style", "anonymous", b"anonymous", "bucket", b"bucket", "content_md5", b"content_md5", "disabled", b"disabled", "endpoint", b"endpoint", "external_id", b"external_id", "ignore_digests", b"ignore_digests", "key", b"key", "kms_key_id", b"kms_key_id", "mounted_read", b"mounted_read", "mounted_write", b"mounted_write", "region", b"region", "requester_pays", b"requester_pays", "role_arn", b"role_arn", "secret", b"secret", "server_side_encryption", b"server_side_encryption", "storage_class", b"storage_class", "upload_checksum", b"upload_checksum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,6 +532,8 @@ class TransferConfig(_message.Message):
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     ALLOW_HOSTS_FIELD_NUMBER: _builtins.int
     DENY_HOSTS_FIELD_NUMBER: _builtins.int
+    IGNORE_HTTP_DIGESTS_FIELD_NUMBER: _builtins.int
+    CHECK_OUTPUT_BUCKETS_FIELD_NUMBER: _builtins.int
     concurrency: _builtins.int
     """Files in flight at once. Default 32, or fewer if the open-file limit is low."""
     part_size_mib: _builtins.int
@@ -412,6 +542,8 @@ class TransferConfig(_message.Message):
     """Cap on the bytes moved, in MiB per second. Default none."""
     attempts: _builtins.int
     """Tries for one request that keeps failing in a way that may pass. Default 6."""
+    check_output_buckets: Global___OutputCheck.ValueType
+    """What staging does about an output bucket that does not exist. Default `warn`."""
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
         """A connection that is silent for this long is dropped and tried again. Default 60s."""
@@ -438,6 +570,10 @@ class TransferConfig(_message.Message):
     def deny_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """HTTP and FTP URLs may not reach these, nor any link-local address."""
 
+    @_builtins.property
+    def ignore_http_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
+        """Digests that downloads of HTTP URLs are not checked against."""
+
     def __init__(
         self,
         *,
@@ -450,10 +586,12 @@ class TransferConfig(_message.Message):
         mount_roots: _abc.Iterable[_builtins.str] | None = ...,
         allow_hosts: _abc.Iterable[_builtins.str] | None = ...,
         deny_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        ignore_http_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
+        check_output_buckets: Global___OutputCheck.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "concurrency", b"concurrency", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "idle_timeout", b"idle_timeout", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "workspace_roots", b"workspace_roots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "workspace_roots", b"workspace_roots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempts: _TypeAlias = _typing.Literal["attempts"]  # noqa: Y015
     _WhichOneofArgType__attempts: _TypeAlias = _typing.Literal["_attempts", b"_attempts"]  # noqa: Y015

@@ -89,6 +89,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     """The caller's token is missing or wrong. UNAUTHENTICATED."""
     REASON_INTERNAL: _Reason.ValueType  # 22
     """A defect in tesferry. INTERNAL: the service's log has the details."""
+    REASON_DIGEST_MISMATCH: _Reason.ValueType  # 23
+    """Several downloads of a file all differed from its digest. DATA_LOSS."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kinds of failure. Treat a value that you do not know as REASON_INTERNAL."""
@@ -159,6 +161,8 @@ REASON_UNAUTHENTICATED: Reason.ValueType  # 21
 """The caller's token is missing or wrong. UNAUTHENTICATED."""
 REASON_INTERNAL: Reason.ValueType  # 22
 """A defect in tesferry. INTERNAL: the service's log has the details."""
+REASON_DIGEST_MISMATCH: Reason.ValueType  # 23
+"""Several downloads of a file all differed from its digest. DATA_LOSS."""
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final
