@@ -13,13 +13,19 @@ from tests.verifier.rig import metric
 CONTENT = bytes(100_000)
 
 
+def without_md5(rig, key, **options):
+    receipt = rig.receipt(key, CONTENT, **options)
+    receipt.export.digest.ClearField("md5")
+    return receipt
+
+
 def trickling(part):
-    """Every object needs a read-back, and those below slow/ have `part` of a reply trickle."""
+    """No object shows a checksum, and those below slow/ have `part` of a reply trickle."""
 
     def rule(request):
         if "/slow/" in request.path and (request.method == "GET" or part == "headers"):
             return trickle(headers=part == "headers")
-        return edit({"ETag": None, "x-amz-checksum-crc64nvme": None})
+        return edit({"x-amz-checksum-crc64nvme": None})
 
     return rule
 
@@ -33,7 +39,7 @@ def short_slack(monkeypatch):
 def test_the_deadline_holds(rig, short_slack, part):
     rig.put_all(["slow/o"], CONTENT)
     rig.proxy.rule = trickling(part)
-    failure = rig.start(rig.receipt("slow/o", CONTENT, timeout=0.2)).failure()
+    failure = rig.start(without_md5(rig, "slow/o", timeout=0.2)).failure()
     assert (failure.reason, failure.retryable) == (Reason.REASON_NOT_VERIFIED, True)
     assert "failed with ReadTimeoutError" in failure.message
 
@@ -44,7 +50,7 @@ def test_a_cancel_frees_the_thread(rig, monkeypatch):
     rig.proxy.rule = trickling("body")
     labels = {"operation": "GetObject", "outcome": "cancelled"}
     before, token = metric("s3_requests_total", **labels), CancelToken()
-    proof = proof_of(rig.receipt("slow/o", CONTENT, timeout=3600))
+    proof = proof_of(without_md5(rig, "slow/o", timeout=3600))
     call = rig.threads.submit(rig.client.verify, proof, cancel=token)
     wait_until(lambda: rig.reads)
 
@@ -58,8 +64,8 @@ def test_a_cancel_frees_the_thread(rig, monkeypatch):
 def test_as_many_trickling_reads_as_threads_do_not_block_another_task(rig, short_slack):
     rig.put_all(["slow/o", "quick"], CONTENT)
     rig.proxy.rule = trickling("body")
-    slow = [rig.start(rig.receipt("slow/o", CONTENT, timeout=3600)) for _ in range(16)]
+    slow = [rig.start(without_md5(rig, "slow/o", timeout=3600)) for _ in range(16)]
     wait_until(lambda: len(rig.reads) >= 16)
 
-    assert rig.start(rig.receipt("quick", CONTENT)).evidence() == ["read_back"]
+    assert rig.start(without_md5(rig, "quick")).evidence() == ["read_back"]
     assert not any(call.future.done() for call in slow)

@@ -75,9 +75,9 @@ class _Response(HTTPResponse):
 
 class _Pool(awsrequest.AWSHTTPConnectionPool):
     class ConnectionCls(awsrequest.AWSHTTPConnection):
-        response_class = _Response
+        response_class: Any = _Response
 
 
 class _TlsPool(awsrequest.AWSHTTPSConnectionPool):
     class ConnectionCls(awsrequest.AWSHTTPSConnection):
-        response_class = _Response
+        response_class: Any = _Response
