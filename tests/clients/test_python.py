@@ -13,11 +13,12 @@ from tests.support.manual import REPOSITORY, page
 from tests.support.services import config_of, serving
 
 EXAMPLE = REPOSITORY / "examples/python/one_task.py"
+RELEASED_EXAMPLE = REPOSITORY / "tests/golden/example-4b2c2d7.py"
 
 
 @pytest.fixture
 def run_example(bucket, tmp_path):
-    def run(script):
+    def run(script, example=EXAMPLE):
         task = {
             "id": "python-1",
             "inputs": [{"url": bucket.put("word", "ahoy"), "path": "/in/word"}],
@@ -29,7 +30,7 @@ def run_example(bucket, tmp_path):
         services = [load_service(name, config) for name in ("planner", "transfer", "verifier")]
         with serving(*services) as address:
             arguments = [*[address] * 3, tmp_path / "task.json", tmp_path / "workspace"]
-            command = [sys.executable, EXAMPLE, *arguments]
+            command = [sys.executable, example, *arguments]
             return subprocess.run(command, capture_output=True, text=True, check=False)
 
     return run
@@ -41,6 +42,12 @@ def test_it_publishes_and_verifies_however_the_executor_ends(run_example, bucket
     assert (done.returncode, done.stdout) == (code, f"{bucket.url('loud')}\n"), done.stderr
     assert bucket.get("loud") == b"AHOY"
     assert not (tmp_path / "workspace").exists()
+
+
+def test_the_released_example_still_works(run_example, bucket):
+    done = run_example("tr a-z A-Z < in/word > out/word", RELEASED_EXAMPLE)
+    assert (done.returncode, done.stdout) == (0, f"{bucket.url('loud')}\n"), done.stderr
+    assert bucket.get("loud") == b"AHOY"
 
 
 def test_a_missing_output_raises_and_keeps_the_workspace(run_example, tmp_path):
