@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -27,6 +28,10 @@ BUSYBOX = "localhost/busybox:1"
 BARE = "localhost/only-cat:1"
 NON_ROOT = "tesferry:0.1.0"
 FILER = "tesferry-filer:0.1.0"
+SECOND_NODE = "node2"
+# Part of a Pod's spec. The second node is tainted, since it has none of the first one's volumes.
+TOLERATES_SECOND_NODE = {"tolerations": [{"key": "test/second", "operator": "Exists"}]}
+ON_SECOND_NODE = TOLERATES_SECOND_NODE | {"nodeSelector": {"kubernetes.io/hostname": SECOND_NODE}}
 _RCLONE_CONTROL = "127.0.0.1:5572"
 _CLONE_NEWNET = 0x40000000
 
@@ -47,7 +52,18 @@ class Cluster:
         self.bucket = Bucket(S3Server(f"http://{NODE}:9000"), "analysis-data")
         self.admin_path = str(HOME / "state/kubeconfig")
         self.admin = yaml.safe_load(Path(self.admin_path).read_text())
+        self.audit_log = HOME / "state/logs/audit.log"
         self.deployed = None
+        self._nodes_lock = threading.Lock()
+
+    def add_node(self):
+        """Have the second node running. After `kill_node` it comes back empty."""
+        with self._nodes_lock:
+            subprocess.run([HERE / "cluster/cluster", "add-node"], check=True)
+
+    def kill_node(self):
+        """End the second node and its Pods at once, and tell Kubernetes nothing."""
+        subprocess.run([HERE / "cluster/cluster", "kill-node"], check=True)
 
     def run(self, *command, feed=""):
         done = subprocess.run(
@@ -177,15 +193,19 @@ def address_of(service):
 
 
 @contextmanager
-def running_cluster():
-    """A new, empty cluster. This thread, and those that it starts, are on the node's network."""
+def running_cluster(*, audit=False):
+    """A new, empty cluster. This thread, and those that it starts, are on the node's network.
+
+    With `audit`, the API server writes a line of JSON for each request to `cluster.audit_log`.
+    """
     assert os.geteuid() == 0, "the test cluster needs root, on Debian, with micromamba on the PATH"
     script, images = HERE / "cluster/cluster", HERE / "cluster/images"
     subprocess.run([script, "install"], check=True)
     with ExitStack() as stack:
         stack.callback(subprocess.run, [script, "down"], check=True)
         with background(images, "build", env=os.environ | {"PYTHON": sys.executable}) as building:
-            subprocess.run([script, "up"], check=True)
+            auditing = {"CLUSTER_AUDIT": "1"} if audit else {}
+            subprocess.run([script, "up"], check=True, env=os.environ | auditing)
             assert building.wait() == 0, "the images were not built"
         subprocess.run([images, "import"], check=True)
         bare = HOME / "state/only-cat"
