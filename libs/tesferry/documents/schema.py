@@ -29,7 +29,7 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _MOST_PROBLEMS = 100
 
 
-class _BadValueError(Exception):
+class _BadValueError(ValueError):
     """Says what a value should be. It never repeats the value, which may be a secret."""
 
 
@@ -124,7 +124,7 @@ class Reader:
 
     def _set_message(self, message: Message, value: object, where: str) -> None:
         if isinstance(message, Duration):
-            message.FromTimedelta(_duration(value))
+            message.FromTimedelta(parse_duration(value))
         elif isinstance(message, Struct):
             message.update(_plain(_mapping(value)))
         else:
@@ -212,7 +212,8 @@ def _number(text: str, *, whole: bool) -> float:
     return int(number) if whole else number
 
 
-def _duration(value: object) -> timedelta:
+def parse_duration(value: object) -> timedelta:
+    """Raises ValueError unless the value is text such as 1h30m."""
     text = value.strip().lower() if isinstance(value, str) else ""
     unsigned = text.removeprefix("-")
     if not re.fullmatch(DURATION, unsigned):
