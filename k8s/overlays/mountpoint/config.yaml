@@ -2,13 +2,11 @@ GenericS3:
   - Bucket: analysis-data
     Region: us-east-1
     MountedRead:
-      Volume: bucket
-      SubPath: genomes
+      Volume: genomes
       Prefix: genomes/
       Stage: bind
     MountedWrite:
-      Volume: bucket
-      SubPath: results
+      Volume: results
       Prefix: results/
       Publish: direct # Mountpoint has neither rename nor chmod.
       Timeout: 10m
@@ -17,12 +15,15 @@ Kubernetes:
   Storage:
     WorkspaceVolume: workspace
     volumes:
-      - name: bucket
+      - name: genomes
         persistentVolumeClaim:
-          claimName: analysis-data
+          claimName: genomes
+      - name: results
+        persistentVolumeClaim:
+          claimName: results
     volumeMounts:
-      - {name: bucket, mountPath: /mnt/genomes, subPath: genomes, readOnly: true}
-      - {name: bucket, mountPath: /mnt/results, subPath: results}
+      - {name: genomes, mountPath: /mnt/genomes, readOnly: true}
+      - {name: results, mountPath: /mnt/results}
     volumeClaimTemplates:
       - metadata:
           name: workspace
