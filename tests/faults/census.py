@@ -8,11 +8,12 @@ import ctypes
 import gc
 import os
 import signal
+import socket
+import stat
 import sys
 import threading
 from concurrent.futures.thread import _worker
 from contextlib import suppress
-from pathlib import Path
 
 import structlog
 
@@ -29,16 +30,26 @@ class _Mallinfo(ctypes.Structure):
 
 
 def _descriptors():
-    """The number of TCP connections that this process has opened, and of all other descriptors."""
-    rows = [line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines()[1:]]
-    listening = {row[1] for row in rows if row[3] == "0A"}
-    outgoing = {f"socket:[{row[9]}]" for row in rows if row[1] not in listening}
-    targets = []
-    for name in os.listdir("/proc/self/fd"):
-        with suppress(FileNotFoundError):
-            targets.append(os.readlink(f"/proc/self/fd/{name}"))
-    connections = sum(target in outgoing for target in targets)
-    return connections, len(targets) - connections
+    """The number of TCP connections that this process has opened, and of all other descriptors.
+
+    Each socket is asked itself. /proc/net/tcp omits a connection that the server has reset, though
+    a pool keeps its descriptor until the next request, and that would count as a leak.
+    """
+    others, listening, ports = 0, set(), []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # Such as the descriptor of this listing.
+            if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+                others += 1
+                continue
+            with socket.socket(fileno=os.dup(fd)) as each:
+                if each.family == socket.AF_UNIX or each.type != socket.SOCK_STREAM:
+                    others += 1
+                    continue
+                ports.append(each.getsockname()[1])
+                if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    listening.add(ports[-1])
+    connections = sum(port not in listening for port in ports)
+    return connections, others + len(ports) - connections
 
 
 def _threads():

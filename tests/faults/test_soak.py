@@ -1,10 +1,15 @@
 """A short run of the soak, and proof that each of its detectors can fail."""
 
+import os
 import signal
 
+from tests.faults.census import ENVIRONMENT, PROGRAM
 from tests.faults.leaks import Leak, census
 from tests.faults.rig import running_rig
 from tests.support.ferry import write_tree
+from tests.support.fleet import running_fleet
+from tests.support.proxy import fault_proxy, reset
+from tests.verifier.receipts import exported, proof_of
 
 
 def test_faulted_tasks_end_truthfully_and_leak_nothing(moto, tmp_path):
@@ -36,3 +41,23 @@ def test_the_detectors_notice_a_weaker_rule_and_planted_faults(moto, tmp_path):
     assert len(rig.temporary_files()) == 1
     assert (leak.descriptors, leak.threads) == (1, 1)
     assert leak.memory
+
+
+def test_a_pooled_connection_that_the_store_has_reset_is_no_leak(moto):
+    bucket = moto.new_bucket()
+    bucket.put("key", b"")
+    with fault_proxy(moto.endpoint) as proxy:
+        config = {"GenericS3": [bucket.entry(Endpoint=proxy.endpoint)]}
+        options = {"program": PROGRAM, "env": os.environ | ENVIRONMENT}
+        with (
+            running_fleet(config, names=["verifier"], **options) as fleet,
+            fleet.client() as client,
+        ):
+            proof = proof_of(exported(proxy.endpoint, bucket.name, "key", b""))
+            client.verify(proof).check()
+            before = census(fleet["verifier"])
+            proxy.rule = lambda request: reset(after=0)
+            client.verify(proof).check()
+            after = census(fleet["verifier"])
+
+    assert (after["connections"], after["descriptors"]) == (1, before["descriptors"])
