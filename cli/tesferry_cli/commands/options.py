@@ -42,10 +42,11 @@ def pem_option(flag: str, description: str) -> Decorator:
     )
 
 
-def token_option(description: str) -> Decorator:
+def token_option(description: str, name: str = "token") -> Decorator:
+    """The flag --NAME-file, which gives the command the file's one line as NAME."""
     return click.option(
-        "--token-file",
-        "token",
+        f"--{name}-file",
+        name.replace("-", "_"),
         type=click.File("rb"),
         metavar="FILE",
         callback=_read_token,
