@@ -57,8 +57,10 @@ class _BarObserver(Observer):
             self._bar,
             completed=progress.files_done,
             total=progress.files_found,
-            detail=filesize.decimal(progress.bytes_moved),
+            detail=filesize.decimal(progress.bytes_moved) + ", waiting" * bool(progress.waiting),
         )
+        if progress.waiting:
+            self._say_once(progress.waiting)
 
     def executing(self, step: Step) -> None:
         self._display.update(
@@ -71,9 +73,12 @@ class _BarObserver(Observer):
         self._display.update(self._bar, completed=count, detail=detail)
         awaited = [f"waiting for {quoted(file.url)}: {file.seen}" for file in waiting.files]
         for line in (*response.warnings, *awaited):
-            if line not in self._said:
-                self._said.add(line)
-                self._display.console.out(line, highlight=False)
+            self._say_once(line)
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self._display.console.out(line, highlight=False)
 
     @property
     def _bar(self) -> bars.TaskID:

@@ -28,6 +28,7 @@ from tesferry_worker.lifecycle import Worker
 log = structlog.get_logger()
 
 _MARKER = ".tes-workspace"
+_FIRST_ANSWER_SECONDS = 12
 
 
 def task_id(task: Task, work_dir: Path | None = None) -> str:
@@ -59,8 +60,11 @@ def run_and_report(
     task = task_log.new_attempt(task)
     task.id = task_id(task, work_dir)
     structlog.contextvars.bind_contextvars(task_id=task.id)
+    first_answer = (
+        config.transfer.first_answer_timeout.ToNanoseconds() / 1e9 or _FIRST_ANSWER_SECONDS
+    )
     with (
-        connect(config, remotes, "planner", *services) as client,
+        connect(config, remotes, "planner", *services, first_answer_timeout=first_answer) as client,
         _workspace(config, task.id, work_dir) as workspace,
         observing() as observer,
     ):

@@ -53,7 +53,9 @@ def stop_server(server: Server, grace: float) -> None:
 
 
 @contextmanager
-def connect(config: Config, remotes: Remotes, *needed: str) -> Iterator[Client]:
+def connect(
+    config: Config, remotes: Remotes, *needed: str, first_answer_timeout: float | None = None
+) -> Iterator[Client]:
     """A client of the `needed` services. Those without an address share a private socket."""
     with ExitStack() as stack:
         addresses = dict(remotes.addresses)
@@ -67,5 +69,10 @@ def connect(config: Config, remotes: Remotes, *needed: str) -> Iterator[Client]:
             stack.callback(stop_server, server, 0)
             addresses |= dict.fromkeys(embedded, server.address)
         yield stack.enter_context(
-            Client(**addresses, credentials=remotes.credentials, patience=remotes.patience)
+            Client(
+                **addresses,
+                credentials=remotes.credentials,
+                patience=remotes.patience,
+                first_answer_timeout=first_answer_timeout,
+            )
         )

@@ -52,6 +52,9 @@ class Client:
     A call that breaks is repeated until its service has been silent for `patience` seconds. A
     `watch` function sees every response as it arrives, those of repeated calls too. Canceling a
     call's `cancel` token stops that call alone, which then raises CanceledError.
+
+    With `first_answer_timeout`, staging gives up on a store that has not answered at all within
+    that many seconds. It suits a caller with a person at it, who may have made a typo.
     """
 
     def __init__(
@@ -62,7 +65,9 @@ class Client:
         verifier: str = "",
         credentials: Credentials | None = None,
         patience: float = 60,
+        first_answer_timeout: float | None = None,
     ) -> None:
+        self._first_answer_timeout = first_answer_timeout
         addresses = {"planner": planner, "transfer": transfer, "verifier": verifier}
         self._connections = {
             service: Connection(address, credentials or Credentials(), patience)
@@ -103,6 +108,8 @@ class Client:
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).StageInputs
         request = StageInputsRequest(plan=plan, workspace=os.fspath(workspace))
+        if self._first_answer_timeout:
+            request.first_answer_timeout.FromNanoseconds(int(self._first_answer_timeout * 1e9))
         entry_paths = {entry.path for entry in plan.inputs}
 
         def attempt() -> Staging:

@@ -67,7 +67,9 @@ class InvalidError(TesferryError):
 
 
 class StorageError(TesferryError):
-    """A store or filesystem failed."""
+    """A store or filesystem failed. `errno` is set if a system call did."""
+
+    errno: int | None = None
 
 
 class ClusterError(TesferryError):
@@ -109,7 +111,10 @@ def from_os_error(error: OSError, subject: str = "") -> StorageError:
         error.errno or 0, (Reason.REASON_FILESYSTEM, "Check the volume and its driver.")
     )
     cause = (error.strerror or type(error).__name__).lower()
-    return StorageError(reason, f"{quoted(subject) + ': ' if subject else ''}{cause}. {remedy}")
+    prefix = f"{quoted(subject)}: " if subject else ""
+    translated = StorageError(reason, f"{prefix}{cause}. {remedy}")
+    translated.errno = error.errno
+    return translated
 
 
 def describe(problem: Failure) -> str:

@@ -13,6 +13,7 @@ from tesferry_worker.runtimes.interface import Step
 log = structlog.get_logger()
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_WAIT_LINES = 60
 
 
 class Phase(StrEnum):
@@ -30,7 +31,7 @@ class Observer:
         """A phase began, with this many executors or receipts; 0 if its size is not known."""
 
     def copied(self, progress: Progress) -> None:
-        """The totals of staging or publishing so far."""
+        """The totals of staging or publishing so far, and what it is waiting for, if anything."""
 
     def executing(self, step: Step) -> None:
         """An executor is about to start. Those before it are in the task's log."""
@@ -46,7 +47,7 @@ class LogObserver(Observer):
     """Logs each phase, and now and then how far it is."""
 
     def __init__(self) -> None:
-        self._next_line = 0.0
+        self._next_line = self._next_wait_line = 0.0
 
     def began(self, phase: Phase, total: int) -> None:
         log.info("phase began", phase=phase.value)
@@ -54,7 +55,11 @@ class LogObserver(Observer):
         self._next_line = time.monotonic() + (phase != Phase.VERIFYING) * _SECONDS_BETWEEN_LINES
 
     def copied(self, progress: Progress) -> None:
-        if self._line_is_due():
+        if progress.waiting:
+            if time.monotonic() >= self._next_wait_line:
+                self._next_wait_line = time.monotonic() + _SECONDS_BETWEEN_WAIT_LINES
+                log.warning("waiting for a store", waiting=progress.waiting)
+        elif self._line_is_due():
             log.info(
                 "copying",
                 files_done=progress.files_done,

@@ -10,6 +10,7 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.filesystem import file_info
+from tesferry_transfer.scheduling.retries import RetryPolicy
 from tests.support.processes import wait_until
 from tests.support.services import config_of
 
@@ -32,7 +33,7 @@ def stat(place, start):
 def stores_of(plan, config):
     with (
         closing(TransferEngine(config_of(config))) as engine,
-        closing(engine.begin(plan, "/unused")) as call,
+        closing(engine.begin(plan, "/unused", RetryPolicy(1, "the test"))) as call,
     ):
         yield call, engine.stores(plan, call)
 

@@ -20,6 +20,7 @@ from tesferry_cli.filer.runner import Filer
 from tesferry_cli.filer.volume import open_volume
 from tesferry_cli.signals import cancel_on_signals
 from tesferry_transfer.engine import TransferEngine
+from tesferry_transfer.scheduling.retries import RetryPolicy
 
 log = structlog.get_logger()
 
@@ -61,10 +62,11 @@ def _run(direction: str, data: str, task_root: str | None, config_file: str | No
     stop = cancel_on_signals()
     config = _settings(config_file)
     task = read_task(data, direction)
+    policy = RetryPolicy.for_staging if direction == "inputs" else RetryPolicy.for_publishing
     with (
         closing(TransferEngine(config)) as engine,
         open_volume(task, task_root, config_file, publishing=direction == "outputs") as volume,
-        closing(Filer(task, config, engine, volume)) as entries,
+        closing(Filer(task, config, engine, volume, policy(config.transfer))) as entries,
         ThreadPoolExecutor(1) as thread,
     ):
         # The work has a thread of its own, so that a signal never lands in its clean-up.

@@ -1,6 +1,7 @@
 """Hands a task's entries to the transfer code one by one, and stops at the first that fails."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -19,19 +20,27 @@ from tesferry_cli.filer import shared_outputs
 from tesferry_cli.filer.output_log import Published, Report
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.filesystem.listed_names import check_found_path
+from tesferry_transfer.scheduling.retries import RetryPolicy
 
 log = structlog.get_logger()
+
+_SECONDS_BETWEEN_WAIT_LINES = 60
 
 
 class Filer:
     """TESK has made the mounts, so each entry becomes a plan of its own without the planner."""
 
-    def __init__(self, task: Task, config: Config, engine: TransferEngine, volume: Root) -> None:
+    def __init__(
+        self, task: Task, config: Config, engine: TransferEngine, volume: Root, retries: RetryPolicy
+    ) -> None:
         self._task = task
         self._config = config
         self._engine = engine
         self._volume = volume
-        self._call = engine.begin(StoragePlan(version=PLAN_VERSION, task_id=task.id), volume.path)
+        self._next_wait_line = 0.0
+        self._call = engine.begin(
+            StoragePlan(version=PLAN_VERSION, task_id=task.id), volume.path, retries
+        )
 
     def stage(self) -> str:
         """Inputs have no report, so this returns ""."""
@@ -77,6 +86,7 @@ class Filer:
         """The files that were moved. If any failed, the first failure is raised after the last."""
         first = None
         for response in responses:
+            self._log_wait(response.progress.waiting)
             for result in response.results:
                 if result.warning:
                     self._warn(result.warning)
@@ -89,6 +99,11 @@ class Filer:
                     yield result
         if first:
             raise IncompleteError.from_failures([first])
+
+    def _log_wait(self, waiting: str) -> None:
+        if waiting and time.monotonic() >= self._next_wait_line:
+            self._next_wait_line = time.monotonic() + _SECONDS_BETWEEN_WAIT_LINES
+            log.warning("waiting for a store", waiting=waiting)
 
     def _warn(self, warning: str) -> None:
         log.warning("entry has a warning", warning=warning)

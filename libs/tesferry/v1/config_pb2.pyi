@@ -532,6 +532,9 @@ class TransferConfig(_message.Message):
     MOUNT_ROOTS_FIELD_NUMBER: _builtins.int
     ALLOW_HOSTS_FIELD_NUMBER: _builtins.int
     DENY_HOSTS_FIELD_NUMBER: _builtins.int
+    STAGING_RETRY_TIME_FIELD_NUMBER: _builtins.int
+    PUBLISHING_RETRY_TIME_FIELD_NUMBER: _builtins.int
+    FIRST_ANSWER_TIMEOUT_FIELD_NUMBER: _builtins.int
     IGNORE_HTTP_DIGESTS_FIELD_NUMBER: _builtins.int
     CHECK_OUTPUT_BUCKETS_FIELD_NUMBER: _builtins.int
     concurrency: _builtins.int
@@ -541,7 +544,7 @@ class TransferConfig(_message.Message):
     bandwidth_mib: _builtins.float
     """Cap on the bytes moved, in MiB per second. Default none."""
     attempts: _builtins.int
-    """Tries for one request that keeps failing in a way that may pass. Default 6."""
+    """Most tries for one request. By default only the retry times bound them."""
     check_output_buckets: Global___OutputCheck.ValueType
     """What staging does about an output bucket that does not exist. Default `warn`."""
     @_builtins.property
@@ -571,6 +574,20 @@ class TransferConfig(_message.Message):
         """HTTP and FTP URLs may not reach these, nor any link-local address."""
 
     @_builtins.property
+    def staging_retry_time(self) -> _duration_pb2.Duration:
+        """How long a request for an input is retried while its store is busy or down. Default 10m."""
+
+    @_builtins.property
+    def publishing_retry_time(self) -> _duration_pb2.Duration:
+        """The same for an output. Default 6h."""
+
+    @_builtins.property
+    def first_answer_timeout(self) -> _duration_pb2.Duration:
+        """In the local `run` and `stage` commands, the time that a server has to
+        answer at all before its inputs fail. Default 12s.
+        """
+
+    @_builtins.property
     def ignore_http_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
         """Digests that downloads of HTTP URLs are not checked against."""
 
@@ -586,12 +603,15 @@ class TransferConfig(_message.Message):
         mount_roots: _abc.Iterable[_builtins.str] | None = ...,
         allow_hosts: _abc.Iterable[_builtins.str] | None = ...,
         deny_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        staging_retry_time: _duration_pb2.Duration | None = ...,
+        publishing_retry_time: _duration_pb2.Duration | None = ...,
+        first_answer_timeout: _duration_pb2.Duration | None = ...,
         ignore_http_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
         check_output_buckets: Global___OutputCheck.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "concurrency", b"concurrency", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "concurrency", b"concurrency", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "workspace_roots", b"workspace_roots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time", "workspace_roots", b"workspace_roots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempts: _TypeAlias = _typing.Literal["attempts"]  # noqa: Y015
     _WhichOneofArgType__attempts: _TypeAlias = _typing.Literal["_attempts", b"_attempts"]  # noqa: Y015

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -76,6 +77,7 @@ class StageInputsRequest(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
+    FIRST_ANSWER_TIMEOUT_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Absolute path of the workspace, as the service sees it."""
     more: _builtins.bool
@@ -84,16 +86,24 @@ class StageInputsRequest(_message.Message):
     def plan(self) -> _plan_pb2.StoragePlan:
         """The planner's plan. See `StoragePlan` for how parts merge."""
 
+    @_builtins.property
+    def first_answer_timeout(self) -> _duration_pb2.Duration:
+        """For a caller with a person at it. A server that has not answered at all
+        within this time is taken for a typo, and all of its inputs fail together.
+        Without it, that is waited out like any other outage.
+        """
+
     def __init__(
         self,
         *,
         plan: _plan_pb2.StoragePlan | None = ...,
         workspace: _builtins.str = ...,
         more: _builtins.bool = ...,
+        first_answer_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_answer_timeout", b"first_answer_timeout", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "plan", b"plan", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_answer_timeout", b"first_answer_timeout", "more", b"more", "plan", b"plan", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -350,22 +360,28 @@ class Progress(_message.Message):
     FILES_DONE_FIELD_NUMBER: _builtins.int
     BYTES_MOVED_FIELD_NUMBER: _builtins.int
     FILES_FOUND_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     files_done: _builtins.int
     """Files that are finished, well or badly."""
     bytes_moved: _builtins.int
     """Bytes moved, those of unfinished files and failed tries included."""
     files_found: _builtins.int
     """Files found so far. It grows as directories are listed."""
+    waiting: _builtins.str
+    """One line for the task's status while the call waits for a store or for its
+    turn, with the cause. Empty otherwise.
+    """
     def __init__(
         self,
         *,
         files_done: _builtins.int = ...,
         bytes_moved: _builtins.int = ...,
         files_found: _builtins.int = ...,
+        waiting: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "files_done", b"files_done", "files_found", b"files_found"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "files_done", b"files_done", "files_found", b"files_found", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,10 @@ class TransferStub:
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
 
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
+
     These errors end any of the calls before a file is touched:
 
     | Condition | Code | Next |
@@ -72,6 +76,10 @@ class TransferServicer:
 
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
+
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
 
     These errors end any of the calls before a file is touched:
 
@@ -151,6 +159,10 @@ class Transfer:
 
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
+
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
 
     These errors end any of the calls before a file is touched:
 

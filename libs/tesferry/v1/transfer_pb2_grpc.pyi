@@ -33,6 +33,10 @@ class TransferStub:
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
 
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
+
     These errors end any of the calls before a file is touched:
 
     | Condition | Code | Next |
@@ -80,6 +84,10 @@ class TransferAsyncStub(TransferStub):
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
 
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
+
     These errors end any of the calls before a file is touched:
 
     | Condition | Code | Next |
@@ -122,6 +130,10 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
 
     A workspace is a directory that the service can reach, in which container
     path `/a/b` is `<workspace>/a/b`.
+
+    A store that is busy or down is waited for: 10 minutes when staging and 6
+    hours when publishing, unless the config says otherwise. A deadline on the
+    call must allow for that.
 
     These errors end any of the calls before a file is touched:
 

@@ -21,6 +21,7 @@ from tesferry_transfer.outputs.publishing import Publisher
 from tesferry_transfer.plan_checks import check_plan, check_write_roots
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.capacity import Capacity
+from tesferry_transfer.scheduling.retries import RetryPolicy
 from tesferry_transfer.scheduling.scheduler import Schedule
 from tesferry_transfer.stores.selection import Backends, Stores
 
@@ -35,13 +36,13 @@ class TransferEngine:
         self._capacity = Capacity(config.transfer, shared=on_network)
         self._backends = Backends(config, self._capacity)
 
-    def begin(self, plan: StoragePlan, workspace: str) -> Call:
+    def begin(self, plan: StoragePlan, workspace: str, retries: RetryPolicy) -> Call:
         """Check a plan, and start a call for `stage` or `publish`. The caller closes it."""
         check_plan(plan)
         for field in ("s3_read_mounts", "s3_write_mounts"):
             for index, mount in enumerate(getattr(plan, field)):
                 self.directories.check_mount(mount.root, f"plan.{field}[{index}].root")
-        return Call(self._capacity, plan.task_id, owner=f"{plan.task_id}\0{workspace}")
+        return Call(self._capacity, plan.task_id, f"{plan.task_id}\0{workspace}", retries)
 
     def stage(
         self, plan: StoragePlan, workspace: Root, call: Call

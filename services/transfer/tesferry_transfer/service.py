@@ -6,11 +6,11 @@ from contextlib import closing, contextmanager
 import grpc
 import structlog
 
-from tesferry.files.rooted import Root
 from tesferry.rpc import parts
 from tesferry.v1 import transfer_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.transfer_pb2 import (
+    Progress,
     PublishOutputsRequest,
     PublishOutputsResponse,
     RemoveWorkspaceRequest,
@@ -20,12 +20,17 @@ from tesferry.v1.transfer_pb2 import (
 )
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.retries import RetryPolicy
+
+_REPORT_SECONDS = 0.5
+_QUEUED = "queued behind other calls, because of the transfer service's open-file limit."
 
 
 class TransferService(transfer_pb2_grpc.TransferServicer):
     name = "tesferry.v1.Transfer"
 
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
+        self._config = config.transfer
         self._engine = TransferEngine(config, on_network=on_network)
 
     def add_to(self, server: grpc.Server) -> None:
@@ -38,17 +43,28 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self, request_iterator: Iterator[StageInputsRequest], context: grpc.ServicerContext
     ) -> Iterator[StageInputsResponse]:
         request = parts.merge(request_iterator)
-        with self._call(request, context, create=True) as (call, workspace):
-            yield from self._engine.stage(request.plan, workspace, call)
+        first_answer = request.first_answer_timeout.ToNanoseconds() / 1e9
+        retries = RetryPolicy.for_staging(self._config, first_answer)
+        with self._call(request, context, retries) as (call, queueing):
+            for progress in queueing:
+                yield StageInputsResponse(progress=progress)
+            with self._engine.directories.open_workspace(
+                request.workspace, create=True
+            ) as workspace:
+                yield from self._engine.stage(request.plan, workspace, call)
 
     def PublishOutputs(
         self, request_iterator: Iterator[PublishOutputsRequest], context: grpc.ServicerContext
     ) -> Iterator[PublishOutputsResponse]:
         request = parts.merge(request_iterator)
-        with self._call(request, context, create=False) as (call, workspace):
-            yield from self._engine.publish(
-                request.plan, workspace, call, executor_failed=request.executor_failed
-            )
+        retries = RetryPolicy.for_publishing(self._config)
+        with self._call(request, context, retries) as (call, queueing):
+            for progress in queueing:
+                yield PublishOutputsResponse(progress=progress)
+            with self._engine.directories.open_workspace(request.workspace) as workspace:
+                yield from self._engine.publish(
+                    request.plan, workspace, call, executor_failed=request.executor_failed
+                )
 
     def RemoveWorkspace(
         self, request: RemoveWorkspaceRequest, context: grpc.ServicerContext
@@ -62,14 +78,18 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self,
         request: StageInputsRequest | PublishOutputsRequest,
         context: grpc.ServicerContext,
-        *,
-        create: bool,
-    ) -> Iterator[tuple[Call, Root]]:
+        retries: RetryPolicy,
+    ) -> Iterator[tuple[Call, Iterator[Progress]]]:
+        """The call, and its progress while it queues for descriptors. Read that to its end."""
         structlog.contextvars.bind_contextvars(task_id=request.plan.task_id)
-        with (
-            closing(self._engine.begin(request.plan, request.workspace)) as call,
-            self._engine.directories.open_workspace(request.workspace, create=create) as workspace,
-        ):
-            if not context.add_callback(call.cancel.cancel):
-                call.cancel.cancel()
-            yield call, workspace
+        call = self._engine.begin(request.plan, request.workspace, retries)
+        if not context.add_callback(call.cancel.cancel):
+            call.cancel.cancel()
+        with call.capacity.admission.place() as admitted, closing(call):
+
+            def queueing() -> Iterator[Progress]:
+                while not admitted.wait(_REPORT_SECONDS):
+                    call.cancel.check()
+                    yield Progress(waiting=_QUEUED)
+
+            yield call, queueing()

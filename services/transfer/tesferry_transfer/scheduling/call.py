@@ -10,7 +10,7 @@ from tesferry_transfer.filesystem.temporary_files import TemporaryFiles
 from tesferry_transfer.scheduling.capacity import Capacity
 from tesferry_transfer.scheduling.meter import ByteMeter
 from tesferry_transfer.scheduling.part_pool import PartPool
-from tesferry_transfer.scheduling.retries import Retrier
+from tesferry_transfer.scheduling.retries import Retrier, RetryPolicy
 
 
 class Closable(Protocol):
@@ -27,13 +27,13 @@ class Call:
     are for the task's log, and belong to no one file's result.
     """
 
-    def __init__(self, capacity: Capacity, task_id: str, owner: str) -> None:
+    def __init__(self, capacity: Capacity, task_id: str, owner: str, retries: RetryPolicy) -> None:
         self.capacity = capacity
         self.task_id = task_id
         self.cancel = CancelToken()
         self.meter = ByteMeter(capacity, self.cancel)
-        self.parts = PartPool(capacity.parts, capacity.part_size)
-        self.retrier = Retrier(capacity.attempts, self.cancel)
+        self.parts = PartPool(capacity.parts, capacity.part_size, capacity.files)
+        self.retrier = Retrier(retries, self.meter, capacity.files)
         self.temporary_files = TemporaryFiles(owner)
         self.warnings: deque[str] = deque()
         self._opened: dict[Hashable, Any] = {}

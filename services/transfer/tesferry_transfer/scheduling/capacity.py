@@ -1,4 +1,4 @@
-"""The threads and bandwidth of one process, which all of its calls share."""
+"""The threads, descriptors and bandwidth of one process, which all of its calls share."""
 
 import resource
 import threading
@@ -8,9 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from tesferry.limits import MIB
 from tesferry.process.cores import Cores
 from tesferry.v1.config_pb2 import TransferConfig
+from tesferry_transfer.scheduling.admission import Admission
+from tesferry_transfer.scheduling.file_threads import FileThreads
 
 _SPARE_DESCRIPTORS = 48
 _DESCRIPTORS_PER_FILE = 5
+_DESCRIPTORS_PER_IDLE_FILE = 3
+# A call keeps its workspace and mounts open, and a few directories in each.
+_DESCRIPTORS_PER_CALL = 12
+_FEWEST_CALLS = 2
+_MOST_IDLE_FILES = 1024
 _BURST_SECONDS = 0.1
 
 
@@ -18,15 +25,18 @@ class Capacity:
     """Each thread holds one chunk at a time, so memory is bounded however many tasks there are."""
 
     def __init__(self, config: TransferConfig, *, shared: bool) -> None:
-        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        affordable = max(1, (descriptors - _SPARE_DESCRIPTORS) // _DESCRIPTORS_PER_FILE)
+        usable = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
+        affordable = max(1, usable // _DESCRIPTORS_PER_FILE)
         self.concurrency = config.concurrency or min(32, affordable)
         # One task with slow sources must leave threads for the others.
         self.per_call = max(1, self.concurrency // 2) if shared else self.concurrency
         self.part_size = (config.part_size_mib or 32) * MIB
-        self.attempts = config.attempts or 6
         self.idle_timeout = config.idle_timeout.ToTimedelta().total_seconds() or 60
-        self.files = ThreadPoolExecutor(self.concurrency, "file")
+        # What the files leave goes in thirds to calls, idle files and callers' connections.
+        third = max(0, usable - self.concurrency * _DESCRIPTORS_PER_FILE) // 3
+        self.admission = Admission(max(_FEWEST_CALLS, third // _DESCRIPTORS_PER_CALL))
+        most_idle = min(_MOST_IDLE_FILES, third // _DESCRIPTORS_PER_IDLE_FILE)
+        self.files = FileThreads(self.concurrency, most_idle)
         self.parts = ThreadPoolExecutor(max(1, self.concurrency // 2), "part")
         self.cores = Cores()
         self._rate = config.bandwidth_mib * MIB
@@ -43,5 +53,5 @@ class Capacity:
             return self._paid_until - now
 
     def close(self) -> None:
-        self.files.shutdown()
+        self.files.close()
         self.parts.shutdown()

@@ -6,17 +6,22 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, wait
 from typing import TypeVar
 
+from tesferry_transfer.scheduling.file_threads import FileThreads
+
 T = TypeVar("T")
 
 _PARTS_AT_ONCE = 8
+# A part that takes longer may be waiting out an outage.
+_STRAGGLER_SECONDS = 5
 
 
 class PartPool:
     """`part_size` is the configured size of one part, in bytes."""
 
-    def __init__(self, threads: Executor, part_size: int) -> None:
+    def __init__(self, threads: Executor, part_size: int, files: FileThreads) -> None:
         self.part_size = part_size
         self._threads = threads
+        self._files = files
 
     def in_parallel(self, work: Callable[[T], object], parts: Iterable[T]) -> None:
         """Do the parts of one file, stopping at the first error. None is running on return.
@@ -45,6 +50,8 @@ class PartPool:
             drain()
         finally:
             started = [other for other in others if not other.cancel()]
-            wait(started)
+            if wait(started, _STRAGGLER_SECONDS).not_done:
+                with self._files.idling():
+                    wait(started)
         for other in started:
             other.result()

@@ -1,115 +1,277 @@
-"""The one retry policy: exponential backoff with full jitter, or what the server asks for."""
+"""The one retry policy: exponential backoff with full jitter, bounded by time."""
 
+import errno
+import random
+import threading
 import time
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import ParamSpec, Self, TypeVar
 
 import structlog
-import tenacity
 
 from tesferry.errors import PASSING_REASONS, StorageError, from_os_error
-from tesferry.process.cancellation import CancelToken
 from tesferry.process.logs import label
+from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer import metrics
 from tesferry_transfer.filesystem.temporary_files import LeftoverError
+from tesferry_transfer.scheduling.file_threads import FileThreads
+from tesferry_transfer.scheduling.meter import ByteMeter
 
 log = structlog.get_logger()
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_BACKOFF = tenacity.wait_random_exponential(0.25, max=10)
-_LONGEST_RETRY_AFTER = 60
-_CLEAN_UP_ATTEMPTS = 4
+# Tries for a fault that time is unlikely to cure, and the fewest for one that it may.
+_FEW_TRIES = 6
+_CLEAN_UP_TRIES = 4
+_LONGEST_RETRY_AFTER = 300
+# A shorter wait is not worth a change of the task's status.
+_REPORT_AFTER_SECONDS = 2
+# A descriptor on a mount that has died stays dead, even if the mount comes back.
+_DEAD_MOUNT = (errno.ESTALE, errno.ENOTCONN)
 
 
 class AnswerError(StorageError):
-    """A server's refusal, with how long it asked to be left alone, if it did."""
+    """A server's refusal, with its Retry-After header, if it sent one.
 
-    def __init__(self, reason: Reason.ValueType, message: str, retry_after: str = "") -> None:
+    With `patience`, the request is retried for that many seconds at most, whatever the reason.
+    """
+
+    def __init__(
+        self,
+        reason: Reason.ValueType,
+        message: str,
+        retry_after: str = "",
+        patience: float | None = None,
+    ) -> None:
         super().__init__(reason, message)
-        seconds = int(retry_after[:9]) if retry_after.isdecimal() else 0
-        self.retry_after = min(seconds, _LONGEST_RETRY_AFTER)
+        self.retry_after = min(_seconds_in(retry_after), _LONGEST_RETRY_AFTER)
+        self.patience = patience
+
+
+class NoAnswerError(StorageError):
+    """A server could not be found or reached, or said nothing at all."""
+
+    def __init__(self, server: str, message: str) -> None:
+        super().__init__(Reason.REASON_UNAVAILABLE, message)
+        self.server = server
 
 
 class GaveUpError(StorageError):
     """Every try failed. The caller may repeat its call; an enclosing `Retrier.run` does not."""
 
+    def __init__(
+        self, reason: Reason.ValueType, message: str, *, out_of_time: bool = False
+    ) -> None:
+        super().__init__(reason, message)
+        self.out_of_time = out_of_time
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    """One request is retried for `seconds`, which the config key `setting` gives.
+
+    A server that has not answered this call at all gets only `first_answer_seconds`. For that and
+    for `attempts`, 0 means no bound.
+    """
+
+    seconds: float
+    setting: str
+    attempts: int = 0
+    first_answer_seconds: float = 0
+
+    @classmethod
+    def for_staging(cls, config: TransferConfig, first_answer_seconds: float = 0) -> Self:
+        seconds = config.staging_retry_time.ToTimedelta().total_seconds() or 10 * 60
+        return cls(seconds, "Transfer.StagingRetryTime", config.attempts, first_answer_seconds)
+
+    @classmethod
+    def for_publishing(cls, config: TransferConfig) -> Self:
+        """Far longer, since giving up loses the executors' work."""
+        seconds = config.publishing_retry_time.ToTimedelta().total_seconds() or 6 * 60 * 60
+        return cls(seconds, "Transfer.PublishingRetryTime", config.attempts)
+
+
+@dataclass(slots=True, eq=False)
+class _Wait:
+    """A request that has failed and is being retried. Times are monotonic."""
+
+    began: float
+    tries: int = 0
+    # Faults with bounds of their own are counted apart, so that an outage does not use those up.
+    lasting_faults: int = 0
+    refused_since: float | None = None
+    description: str = ""
+    next_try: float = 0
+    bytes_before_try: int = 0
+
 
 class Retrier:
-    """Retries the requests of one call."""
+    """Retries the requests of one call, from any thread."""
 
-    def __init__(self, attempts: int, cancel: CancelToken) -> None:
-        self._attempts = attempts
-        self._cancel = cancel
+    def __init__(self, policy: RetryPolicy, meter: ByteMeter, threads: FileThreads) -> None:
+        self._policy = policy
+        self._meter = meter
+        self._threads = threads
+        self._lock = threading.Lock()
+        self._waits: list[_Wait] = []
+        self._answered: set[str] = set()
+        self._first_asked: dict[str, float] = {}
+        self._abandoned_servers: dict[str, str] = {}
+        self._abandoned_routes: set[Route.ValueType] = set()
 
     def run(
         self, route: Route.ValueType, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Call `action` until it succeeds, fails for good, or has used the configured tries."""
-        return self._retry(route, lambda: action(*args, **kwargs), cleaning_up=False)
+        """Call `action` until it succeeds, fails for good, or the policy allows no more tries."""
+        wait = None
+        try:
+            while True:
+                try:
+                    return action(*args, **kwargs)
+                except (StorageError, OSError) as caught:
+                    error = _passing(caught)
+                self._meter.cancel.check()
+                if wait is None:
+                    with self._lock:
+                        self._waits.append(wait := _Wait(time.monotonic()))
+                self._pause(route, error, wait)
+        finally:
+            if wait:
+                with self._lock:
+                    self._waits.remove(wait)
 
     def clean_up(self, route: Route.ValueType, action: Callable[[], T]) -> T:
         """As `run`, but with a few quick tries that go on after the call is canceled."""
-        return self._retry(route, action, cleaning_up=True)
-
-    def _retry(self, route: Route.ValueType, action: Callable[[], T], *, cleaning_up: bool) -> T:
-        try:
-            return _attempt(action)
-        except StorageError as error:
-            if not _may_pass(error):
-                raise
-            # tenacity would weigh on every small file, so it starts at the first failure.
-            replay = [error]
-
-        def attempt() -> T:
-            if replay:
-                raise replay.pop()
-            return _attempt(action)
-
-        def note(state: tenacity.RetryCallState) -> None:
-            if not cleaning_up:
-                self._cancel.check()
-            store = label(Route.Name(route))
-            metrics.RETRIES.labels(store).inc()
-            log.info("trying again", store=store, cause=str(_error_of(state)))
-
-        attempts = _CLEAN_UP_ATTEMPTS if cleaning_up else self._attempts
-        try:
-            return tenacity.Retrying(
-                retry=tenacity.retry_if_exception(_may_pass),
-                stop=tenacity.stop_after_attempt(attempts),
-                wait=_BACKOFF if cleaning_up else _as_asked,
-                before_sleep=note,
-                sleep=time.sleep if cleaning_up else self._cancel.sleep,
-            )(attempt)
-        except tenacity.RetryError as exhausted:
-            last = exhausted.last_attempt.exception()
-            assert isinstance(last, StorageError)
-            raise GaveUpError(last.reason, f"{last} Tries made: {attempts}.") from None
-
-
-def _attempt(action: Callable[[], T]) -> T:
-    try:
+        for tries in range(1, _CLEAN_UP_TRIES):
+            try:
+                return action()
+            except (StorageError, OSError) as caught:
+                _count_retry(route, _passing(caught))
+            time.sleep(_backoff(tries, 0))
         return action()
-    except OSError as error:
-        raise from_os_error(error) from None
+
+    def stop_waiting(self, route: Route.ValueType) -> None:
+        """A file has run out of time, so the call has failed. Others on its route get one try."""
+        self._abandoned_routes.add(route)
+
+    def first_answer_timeout(self, server: str) -> float | None:
+        """The seconds in which `server` must start to answer, or None if it has the usual time.
+
+        A store asks before each request. Raises GaveUpError if the server has been given up.
+        """
+        if message := self._abandoned_servers.get(server):
+            raise GaveUpError(Reason.REASON_UNAVAILABLE, message)
+        left = self._left_for_first_answer(server)
+        return None if left is None else max(left, 1)
+
+    def answered(self, server: str) -> None:
+        """The server has said something, so its address is no typo."""
+        self._answered.add(server)
+
+    def waiting(self) -> str:
+        """What the call is waiting for, for its task's status, or ""."""
+        now = time.monotonic()
+        with self._lock:
+            for wait in self._waits:
+                has_recovered = (
+                    now - wait.next_try > _REPORT_AFTER_SECONDS
+                    and self._meter.total > wait.bytes_before_try
+                )
+                if now - wait.began > _REPORT_AFTER_SECONDS and not has_recovered:
+                    return wait.description
+        return ""
+
+    def _pause(self, route: Route.ValueType, error: StorageError, wait: _Wait) -> None:
+        """Sleep until the next try, or raise GaveUpError."""
+        wait.tries += 1
+        left = self._time_left(route, error, wait)
+        pause = _backoff(wait.tries, time.monotonic() - wait.began)
+        if isinstance(error, AnswerError):
+            pause += error.retry_after
+        pause = min(pause, max(left, 1))
+        _count_retry(route, error)
+        until = datetime.now(UTC) + timedelta(seconds=max(left, 0))
+        wait.description = f"retrying until {until:%Y-%m-%d %H:%M} UTC, because {error}"
+        wait.next_try, wait.bytes_before_try = time.monotonic() + pause, self._meter.total
+        with self._threads.idling():
+            self._meter.cancel.sleep(pause)
+
+    def _time_left(self, route: Route.ValueType, error: StorageError, wait: _Wait) -> float:
+        """The seconds for which a request may still be retried. Raises if it gets no more tries."""
+        policy, now, tried = self._policy, time.monotonic(), f"{error} Tries made: {wait.tries}."
+        if wait.tries == policy.attempts:
+            raise GaveUpError(error.reason, tried)
+        if isinstance(error, AnswerError) and error.patience is not None:
+            wait.refused_since = wait.refused_since or now
+            if (left := wait.refused_since + error.patience - now) <= 0:
+                raise GaveUpError(error.reason, tried)
+            return left
+        left = wait.began + policy.seconds - now
+        if error.reason == Reason.REASON_SOURCE_CHANGED or error.errno in _DEAD_MOUNT:
+            wait.lasting_faults += 1
+            if wait.lasting_faults == (policy.attempts or _FEW_TRIES):
+                raise GaveUpError(error.reason, tried)
+            return left
+        # A few slow tries of a large file can use all the time without any outage.
+        if route in self._abandoned_routes or (left <= 0 and wait.tries >= _FEW_TRIES):
+            message = f"{tried} The call has waited as long as {policy.setting} allows."
+            if isinstance(error, NoAnswerError):
+                self._abandoned_servers[error.server] = message
+            raise GaveUpError(error.reason, message, out_of_time=True)
+        if not isinstance(error, NoAnswerError):
+            return left
+        first = self._left_for_first_answer(error.server)
+        if first is not None and first <= 0:
+            message = self._abandoned_servers[error.server] = (
+                f"{error} It has never answered, so check its address. If that is right, raise "
+                "Transfer.FirstAnswerTimeout."
+            )
+            raise GaveUpError(error.reason, message)
+        return left if first is None else min(left, first)
+
+    def _left_for_first_answer(self, server: str) -> float | None:
+        allowed = self._policy.first_answer_seconds
+        if not allowed or server in self._answered:
+            return None
+        now = time.monotonic()
+        return self._first_asked.setdefault(server, now) + allowed - now
 
 
-def _as_asked(state: tenacity.RetryCallState) -> float:
-    error = _error_of(state)
-    return _BACKOFF(state) + (error.retry_after if isinstance(error, AnswerError) else 0)
+def _passing(caught: StorageError | OSError) -> StorageError:
+    """The error, if another try may succeed. Any other is raised."""
+    error = from_os_error(caught) if isinstance(caught, OSError) else caught
+    has_patience = isinstance(error, AnswerError) and error.patience is not None
+    if isinstance(error, GaveUpError | LeftoverError) or not (
+        has_patience or error.reason in PASSING_REASONS
+    ):
+        raise error from None
+    return error
 
 
-def _error_of(state: tenacity.RetryCallState) -> BaseException | None:
-    return state.outcome.exception() if state.outcome else None
+def _backoff(tries: int, waited: float) -> float:
+    """Pauses double up to 10 s, and grow to a minute as an outage goes on."""
+    longest = min(max(10, waited / 20), 60)
+    return random.uniform(0, min(0.25 * 2 ** min(tries - 1, 10), longest))
 
 
-def _may_pass(error: BaseException) -> bool:
-    return (
-        isinstance(error, StorageError)
-        and not isinstance(error, GaveUpError | LeftoverError)
-        and error.reason in PASSING_REASONS
-    )
+def _count_retry(route: Route.ValueType, error: StorageError) -> None:
+    store = label(Route.Name(route))
+    metrics.RETRIES.labels(store).inc()
+    log.info("trying again", store=store, cause=str(error))
+
+
+def _seconds_in(retry_after: str) -> float:
+    """The header is a number of seconds or a date."""
+    if retry_after.isdecimal():
+        return int(retry_after[:9])
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return 0

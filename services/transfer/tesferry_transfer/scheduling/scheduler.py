@@ -18,6 +18,7 @@ from tesferry.v1.transfer_pb2 import FileResult, Progress, Route
 from tesferry_transfer import metrics
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.jobs import Job, Step
+from tesferry_transfer.scheduling.retries import GaveUpError
 
 log = structlog.get_logger()
 
@@ -80,7 +81,12 @@ class Schedule:
     def progress(self) -> Progress:
         done = self.files + self.failures
         found = done + len(self._results) + len(self._waiting) + self._turns
-        return Progress(files_done=done, files_found=found, bytes_moved=self._call.meter.total)
+        return Progress(
+            files_done=done,
+            files_found=found,
+            bytes_moved=self._call.meter.total,
+            waiting=self._call.retrier.waiting(),
+        )
 
     def _stop(self, error: BaseException) -> None:
         self._error = self._error or error
@@ -140,6 +146,8 @@ class Schedule:
         try:
             steps.extend(job.steps)
         except TesferryError as error:
+            if isinstance(error, GaveUpError) and error.out_of_time:
+                self._call.retrier.stop_waiting(job.item.route)
             steps.append(job.item.failed(error))
         except OSError as error:
             steps.append(job.item.failed(from_os_error(error)))

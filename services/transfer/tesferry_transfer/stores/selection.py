@@ -44,7 +44,7 @@ class Backends:
             case "http" | "https":
                 return HttpStore(self._http_connections, self._guard, call.cancel)
             case "ftp":
-                return FtpStore(self._guard, call.cancel, call.capacity.idle_timeout)
+                return FtpStore(self._guard, call.cancel, call.retrier, call.capacity.idle_timeout)
             case "file":
                 return SharedStore(self.config.shared_volume, call.meter, call.temporary_files)
         raise StorageError(

@@ -1,17 +1,20 @@
 """One call's sessions with one FTP server, under one login."""
 
 import ftplib
+import socket
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 
 import structlog
 
 from tesferry.errors import StorageError, TesferryError
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.scheduling.retries import NoAnswerError, Retrier
 from tesferry_transfer.stores.addresses import Guard
-from tesferry_transfer.stores.ftp.session import Session, translated
+from tesferry_transfer.stores.ftp.session import Session, connection_failure, translated
 from tesferry_transfer.stores.locators import Login, Server
 from tesferry_transfer.stores.sockets import interruptible
 
@@ -19,6 +22,8 @@ log = structlog.get_logger()
 
 _MOST_SESSIONS = 8
 _CLEAN_UP_SECONDS = 5
+# After a refusal, no further session is asked for this long while any is open.
+_FULL_SECONDS = 30
 _CANCEL_CHECK_SECONDS = 0.1
 
 
@@ -30,15 +35,22 @@ class Pool:
     """
 
     def __init__(
-        self, server: Server, login: Login | None, guard: Guard, cancel: CancelToken, timeout: float
+        self,
+        server: Server,
+        login: Login | None,
+        guard: Guard,
+        cancel: CancelToken,
+        retrier: Retrier,
+        timeout: float,
     ) -> None:
         self.server = server
         self._login = login
         self._guard = guard
+        self._retrier = retrier
         self.cancel = cancel
         self.timeout = timeout
         self._settled = False
-        self._limit = _MOST_SESSIONS
+        self._full_until = 0.0
         self._count = 0
         self._idle: list[Session] = []
         self._failure: TesferryError | None = None
@@ -78,7 +90,7 @@ class Pool:
                     if not self._count:
                         self._failure = error
                         raise
-                    self._limit = self._count
+                    self._full_until = time.monotonic() + _FULL_SECONDS
             else:
                 with self._changed:
                     self._changed.notify_all()
@@ -89,16 +101,20 @@ class Pool:
         """An idle session, or None with a place reserved for a new one."""
         with self._changed:
             earlier = self._failure
-            while not self._idle and self._count >= (self._limit if self._settled else 1):
+            while not self._idle and self._count >= self._limit:
                 self._changed.wait(_CANCEL_CHECK_SECONDS)
                 self.cancel.check()
                 # Those who wait share a failure, or each in turn would wait out a dead server.
                 if self._failure and self._failure is not earlier:
-                    raise StorageError(self._failure.reason, str(self._failure))
+                    raise self._failure
             if self._idle:
                 return self._idle.pop()
             self._count += 1
             return None
+
+    @property
+    def _limit(self) -> int:
+        return _MOST_SESSIONS if self._settled and time.monotonic() >= self._full_until else 1
 
     def _give_back(self, session: Session) -> None:
         with self._changed:
@@ -110,16 +126,26 @@ class Pool:
     def _open(self, timeout: float, *, cancelable: bool = True) -> Session:
         if cancelable:
             self.cancel.check()
-        with translated(self.server), ExitStack() as cleanup:
-            connection = self._guard.dial((self.server.host, self.server.port), timeout)
-            session = Session(connection, timeout)
-            cleanup.callback(session.close)
-            with interruptible(connection, self.cancel) if cancelable else nullcontext():
-                if session.getresp().startswith("1"):
-                    session.getresp()
-                self._log_in(session)
-                session.obeys("OPTS UTF8 ON")
-                session.voidcmd("TYPE I")
+        name = str(self.server)
+        first_timeout = min(timeout, self._retrier.first_answer_timeout(name) or timeout)
+        with translated(self.server), ExitStack() as cleanup, ExitStack() as opening:
+            try:
+                connection = self._guard.dial((self.server.host, self.server.port), first_timeout)
+                session = Session(connection, timeout)
+                cleanup.callback(session.close)
+                if cancelable:
+                    opening.enter_context(interruptible(connection, self.cancel))
+                if not connection.recv(1, socket.MSG_PEEK):
+                    raise EOFError
+            except (OSError, EOFError) as error:
+                raise NoAnswerError(name, connection_failure(self.server, error)) from None
+            self._retrier.answered(name)
+            connection.settimeout(timeout)
+            if session.getresp().startswith("1"):
+                session.getresp()
+            self._log_in(session)
+            session.obeys("OPTS UTF8 ON")
+            session.voidcmd("TYPE I")
             cleanup.pop_all()
         self._settled = True
         return session

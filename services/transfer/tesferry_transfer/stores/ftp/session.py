@@ -1,6 +1,7 @@
 """One control connection: ftplib, with bounds on what is sent and on what is read."""
 
 import ftplib
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,12 +13,26 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.locators import Server
 
 _MOST_REPLY_LINES = 1000
+# Servers that are only busy also answer with the codes of a lasting refusal. ProFTPD says 530 when
+# it has too many clients, Pure-FTPd 550 under load, IIS 550 for a locked file, and vsftpd 500 when
+# it is out of processes or ports.
+_BUSY_TEXT = re.compile(
+    r"(?:too many|maximum|exceeded)(?: \S+){0,4} (?:user|client|connection|session|host)s"
+    r"|(?:user|client|connection|session) limit|server (?:is )?(?:too )?(?:busy|full)"
+    r"|the load was|used by another process|temporarily unavailable|resource busy"
+    r"|OOPS: (?:fork|vsf_sysutil_bind|child died)",
+    re.IGNORECASE,
+)
 _UNREADABLE = (Reason.REASON_NOT_FOUND, "Check the URL, and that the login may read it.")
 _UNWRITABLE = (Reason.REASON_ACCESS_DENIED, "Check that the login may write there.")
 _FULL = (Reason.REASON_NO_SPACE, "Free some space on the server.")
 _LOGGED_OUT = (Reason.REASON_ACCESS_DENIED, "Check the login and its permissions.")
 _BUSY = (Reason.REASON_UNAVAILABLE, "Try again later.")
 _REJECTED = (Reason.REASON_REJECTED, "Check the URL and the server's settings.")
+
+
+class _BusyError(ftplib.error_temp):
+    """A reply whose code says that it is final, and whose text says that it is not."""
 
 
 class Stamp(NamedTuple):
@@ -53,10 +68,12 @@ class Session(ftplib.FTP):
         self.file = connection.makefile("r", encoding="utf-8", errors="surrogateescape")
         self.in_step = False
         self._reply_lines = 0
+        self._argument = ""
 
     def putline(self, line: str) -> None:
         check_sendable(line)
         self.in_step = False
+        self._argument = line.partition(" ")[2]
         self.sock.sendall(line.encode(errors="surrogateescape") + b"\r\n")
         self._reply_lines = 0
 
@@ -70,6 +87,15 @@ class Session(ftplib.FTP):
         reply = super().getmultiline()
         self.in_step = reply.startswith(("2", "3", "5"))
         return reply
+
+    def getresp(self) -> str:
+        try:
+            return super().getresp()
+        except ftplib.error_perm as error:
+            # A reply may repeat a file's name, which says nothing about the server.
+            if (busy := _BUSY_TEXT.search(str(error))) and busy[0] not in self._argument:
+                raise _BusyError(str(error)) from None
+            raise
 
     def obeys(self, command: str) -> str:
         """The reply, or "" if the server refuses for good."""
@@ -124,15 +150,20 @@ def translated(server: Server, *, writing: bool = False) -> Iterator[None]:
             "550": _UNWRITABLE if writing else _UNREADABLE,
             "552": _FULL,
         }.get(code, _BUSY if code.startswith("4") else _REJECTED)
+        if isinstance(error, _BusyError):
+            reason, remedy = Reason.REASON_UNAVAILABLE, "It says that it is busy. Try again later."
         raise StorageError(reason, f"{server} answered {code}. {remedy}") from None
     except (ftplib.Error, ValueError, OverflowError):
         raise StorageError(
             Reason.REASON_REJECTED, f"{server} does not answer as FTP requires. Check the URL."
         ) from None
     except (OSError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or str(error) or "it was closed"
-        raise StorageError(
-            Reason.REASON_UNAVAILABLE,
-            f"the connection to {server} failed: {cause}. Check that the server is up, and that "
-            "its passive ports are reachable.",
-        ) from None
+        raise StorageError(Reason.REASON_UNAVAILABLE, connection_failure(server, error)) from None
+
+
+def connection_failure(server: Server, error: OSError | EOFError) -> str:
+    cause = getattr(error, "strerror", None) or str(error) or "it was closed"
+    return (
+        f"the connection to {server} failed: {cause}. Check that the server is up, and that its "
+        "passive ports are reachable."
+    )

@@ -15,6 +15,7 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing
@@ -36,8 +37,11 @@ class FtpStore(Store):
 
     route = Route.ROUTE_FTP
 
-    def __init__(self, guard: Guard, cancel: CancelToken, idle_timeout: float) -> None:
+    def __init__(
+        self, guard: Guard, cancel: CancelToken, retrier: Retrier, idle_timeout: float
+    ) -> None:
         self._guard = guard
+        self._retrier = retrier
         self._cancel = cancel
         self._idle_timeout = idle_timeout
         self._logins = Logins()
@@ -125,7 +129,7 @@ class FtpStore(Store):
         key = locator.server, locator.login or self._logins.for_ftp(locator.server)
         with self._lock:
             if key not in self._servers:
-                pool = Pool(*key, self._guard, self._cancel, self._idle_timeout)
+                pool = Pool(*key, self._guard, self._cancel, self._retrier, self._idle_timeout)
                 self._servers[key] = pool, Uploader(pool)
         path = unquote(locator.target.partition("?")[0], errors="surrogateescape")
         check_sendable(path)  # An upload would otherwise find out only at its rename.

@@ -1,0 +1,196 @@
+"""Retries are bounded by time, and a waiting call says so and holds up no other."""
+
+import itertools
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from tesferry import CanceledError, CancelToken, Client
+from tesferry_planner.service import PlannerService
+from tesferry_transfer.scheduling import retries
+from tesferry_transfer.service import TransferService
+from tests.support.ferry import read_tree, reasons, write_tree
+from tests.support.ftp import ftp_server
+from tests.support.processes import free_port, wait_until
+from tests.support.proxy import answer, fault_proxy
+from tests.support.services import config_of, serving, task_of
+from tests.support.web import files_in
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "_backoff", lambda tries, waited: 0.005)
+    monkeypatch.setattr(retries, "_REPORT_AFTER_SECONDS", 0.05)
+
+
+@pytest.fixture
+def web(mount):
+    """A server of the files in `mount`, which is busy while `web.is_busy(request)`."""
+    write_tree(mount, {"f": b"input"})
+    files = files_in(mount)
+    with fault_proxy("", lambda r: answer(503) if server.is_busy(r) else files(r)) as server:
+        server.is_busy = lambda request: True
+        yield server
+
+
+def inputs(endpoint, count=1):
+    return [{"url": f"{endpoint}/f", "path": f"/in/{number}"} for number in range(count)]
+
+
+def test_an_outage_of_many_tries_is_waited_out_in_both_directions(start, web, mount):
+    services, requests = start({}), itertools.count(1)
+    web.is_busy = lambda request: next(requests) % 20
+
+    services.stage(*inputs(web.endpoint)).check()
+    services.publish({"path": "/in/0", "url": f"{web.endpoint}/copy"}).check()
+
+    assert read_tree(mount)["copy"] == b"input"
+    assert len(web.requests) == 40
+
+
+def test_the_wait_and_its_cause_are_reported_until_it_ends(start, web):
+    services, reported = start({}), []
+
+    def watch(response):
+        reported.append(response.progress.waiting)
+        if response.progress.waiting:
+            web.is_busy = lambda request: False
+
+    plan = services.plan(inputs=inputs(web.endpoint))
+    services.client.stage(plan, services.workspace, watch=watch).check()
+
+    assert any("retrying until" in line and "answered 503" in line for line in reported)
+    assert reported[-1] == ""
+
+
+def test_publishing_outlasts_staging(start, web):
+    services = start({"Transfer": {"StagingRetryTime": "1ms"}})
+    services.make({"/out/f": b"output"})
+
+    staging = services.stage(*inputs(web.endpoint))
+    web.is_busy = lambda request: len(web.requests) < 30
+
+    assert reasons(staging) == ["UNAVAILABLE"]
+    assert "Transfer.StagingRetryTime" in staging.failures[0].message
+    services.publish({"path": "/out/f", "url": f"{web.endpoint}/out"}).check()
+
+
+def test_attempts_still_bound_the_tries(start, web):
+    staging = start({"Transfer": {"Attempts": 9}}).stage(*inputs(web.endpoint))
+
+    assert reasons(staging) == ["UNAVAILABLE"]
+    assert len(web.requests) == 9
+
+
+def test_files_do_not_each_wait_the_whole_time_in_turn(start, web):
+    services = start({"Transfer": {"StagingRetryTime": "1ms", "Concurrency": 1}})
+
+    staging = services.stage(*inputs(web.endpoint, 20))
+
+    assert reasons(staging) == ["UNAVAILABLE"] * 20
+    assert len(web.requests) == 6 + 19
+
+
+def test_a_waiting_call_holds_up_no_other_and_ends_when_canceled(start, web, tmp_path):
+    services, cancel = start({"Transfer": {"Concurrency": 2}}), CancelToken()
+    plan = services.plan(inputs=inputs(web.endpoint, 8))
+    with ThreadPoolExecutor(1) as thread:
+        stuck = thread.submit(services.client.stage, plan, tmp_path / "stuck", cancel=cancel)
+        try:
+            wait_until(lambda: len(web.requests) > 10)
+            services.stage({"content": "x", "path": "/in/x"}).check()
+        finally:
+            cancel.cancel()
+
+    assert isinstance(stuck.exception(), CanceledError)
+
+
+def test_an_outage_does_not_use_up_the_tries_for_a_file_that_changes(start, mount):
+    write_tree(mount, {"f": b"input"})
+    busy, sizes = iter(range(10)), iter(["213 4", "213 4"])
+
+    def rule(session, command, argument):
+        if command == "SIZE":
+            return "450 Busy." if next(busy, None) is not None else next(sizes, None)
+        return None
+
+    with ftp_server(mount, rule=rule) as server:
+        start({}).stage(*inputs(server.endpoint)).check()
+
+
+@pytest.mark.parametrize(
+    ("command", "reply"),
+    [
+        ("USER", "421 There are too many connections from your internet address."),
+        ("PASS", "530 Sorry, the maximum number of clients (5) from your host are connected."),
+        ("PASS", "530 Sorry, you have exceeded the number of connections."),
+        ("PASV", "500 OOPS: vsf_sysutil_bind"),
+        ("RETR", "425 Cannot open data connection."),
+        ("RETR", "550 The load was 9.50 when you connected."),
+        (
+            "RETR",
+            "550 The process cannot access the file because it is being used by another process.",
+        ),
+    ],
+)
+def test_a_busy_ftp_server_is_waited_for_and_the_login_is_kept(start, mount, command, reply):
+    write_tree(mount, {"f": b"input"})
+    replies = iter([reply] * 8)
+
+    def rule(session, name, argument):
+        return next(replies, None) if name == command else None
+
+    with ftp_server(mount, users={"ann": "pw"}, rule=rule) as server:
+        start({}).stage(*inputs(server.endpoint.replace("//", "//ann:pw@"))).check()
+
+    assert set(server.seen("USER")) == {"ann"}
+
+
+def test_a_name_in_an_ftp_reply_is_not_taken_for_a_busy_server(start, mount):
+    def rule(session, command, argument):
+        return f"550 {argument}: No such file." if command in ("RETR", "CWD") else None
+
+    with ftp_server(mount, rule=rule) as server:
+        staging = start({}).stage({"url": f"{server.endpoint}/too many users", "path": "/in/f"})
+
+    assert reasons(staging) == ["NOT_FOUND"]
+
+
+@pytest.fixture
+def impatient(tmp_path):
+    """Stages as the local commands do, with half a second for a server's first answer."""
+    config = config_of({"Transfer": {"Concurrency": 2}})
+    with (
+        serving(PlannerService(config), TransferService(config)) as address,
+        Client(planner=address, transfer=address, first_answer_timeout=0.5) as client,
+    ):
+        yield lambda inputs, **options: client.stage(
+            client.plan(task_of(inputs=inputs)), tmp_path / "workspace", **options
+        )
+
+
+@pytest.mark.parametrize("scheme", ["ftp"])
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_server_that_never_answers_fails_all_of_its_inputs(impatient, scheme, listens):
+    with closing(socket.create_server(("127.0.0.1", 0))) as silent:
+        port = silent.getsockname()[1] if listens else free_port()
+
+        staging = impatient(inputs(f"{scheme}://127.0.0.1:{port}", 200))
+
+    assert reasons(staging) == ["UNAVAILABLE"] * 200
+    assert all("has never answered" in failure.message for failure in staging.failures)
+
+
+def test_a_server_that_has_answered_is_not_taken_for_a_typo(impatient, mount):
+    write_tree(mount, {"f": b"input"})
+    is_over, reports = threading.Event(), itertools.count()
+
+    def watch(response):
+        if response.progress.waiting and next(reports) == 10:  # They are 0.1 s or more apart.
+            is_over.set()
+
+    with ftp_server(mount, rule=lambda *_: None if is_over.is_set() else "421 Busy.") as server:
+        impatient(inputs(server.endpoint), watch=watch).check()
