@@ -4,26 +4,26 @@ Each is three layers: defaults, the operator's template, and what the task canno
 Of a task's text only its images and paths are in them, in fields that Kubernetes never expands.
 """
 
-import math
 from collections.abc import Mapping
 from copy import deepcopy
 
-from google.protobuf.struct_pb2 import Struct
-
+from tesferry.backend_parameters import placement_of
 from tesferry.documents.findings import Findings
-from tesferry.errors import quoted
 from tesferry.files import paths
+from tesferry.v1.config_pb2 import PodLayout
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Submission
-from tesferry_kube import names, sidecar
+from tesferry_kube import names, placement, pods, sidecar, single_pod
 from tesferry_kube.api import Object
+from tesferry_kube.pod_templates import pod_templates
 from tesferry_kube.settings import LAUNCH_DIRECTORY
-from tesferry_kube.templates import merged, render, template_values
+from tesferry_kube.templates import merged
 from tesferry_kube.volumes import check_mount_paths, task_volumes
 
 TLS_DIRECTORY = "/etc/tesferry/tls"
 
 _WORKER_REPLACEMENTS = 4
+_KUEUE_LABELS = "kueue.x-k8s.io/"
 _TOKEN_DIRECTORY = "/var/run/secrets/kubernetes.io/serviceaccount"
 _TOKEN = {
     "projected": {
@@ -34,11 +34,17 @@ _TOKEN = {
     }
 }
 _POD_DEFAULTS = {
+    "metadata": {
+        "annotations": {
+            "karpenter.sh/do-not-disrupt": "true",
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        }
+    },
     "spec": {
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": 10,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-    }
+    },
 }
 _POD_RULES = {"spec": {"restartPolicy": "Never", "automountServiceAccountToken": False}}
 _UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
@@ -53,38 +59,71 @@ class Manifests:
     """Raises InvalidError, when made or asked, with the problems of the submission's config."""
 
     def __init__(self, submission: Submission) -> None:
+        task, config = submission.task, submission.config
         self._submission = submission
-        self._task_id = submission.task.id
-        self._section = section = submission.config.kubernetes
+        self._task_id = task.id
+        self._section = config.kubernetes
         self._findings = Findings(Reason.REASON_INVALID_CONFIG)
-        self.volumes = task_volumes(submission.task, submission.config, self._findings)
-        self._worker_template = self._template(section.worker_pod_template, "WorkerPodTemplate")
-        self._executor_template = self._template(
-            section.executor_pod_template, "ExecutorPodTemplate"
-        )
-        self._findings.check()
-        self.worker_container = self._choose(
-            self._worker_template, section.storage.worker_container, "Worker"
-        )
-        self.executor_container = self._choose(
-            self._executor_template, section.storage.executor_container, "Executor"
-        )
-        self._findings.check()
+        self.is_single = self._section.layout == PodLayout.POD_LAYOUT_SINGLE
+        self.placement = placement_of(task)
+        self.volumes = task_volumes(task, config, self._findings)
+        self._worker, self._executor = pod_templates(task, config, self.placement, self._findings)
+        self.worker_container = self._worker.container_name
+        self.executor_container = self._executor.container_name
 
     def storage(self) -> list[Object]:
         """The PersistentVolumes and claims that the task creates."""
         claims = [claim.manifest for claim in self.volumes.claims.values() if claim.manifest]
         return self.volumes.persistent_volumes + claims
 
+    def single_pod_obstacle(self) -> str:
+        """Why the task cannot run in one Pod, or "" if it can."""
+        return next(single_pod.obstacles(self._worker, self._executor, self._executors()), "")
+
     def worker_job(self) -> Object:
         environment, sources = sidecar.store_access(self._submission.config)
-        return self._job("worker", self.volumes.mounts, environment, sources)
+        if self.is_single:
+            template = single_pod.shared_template(self._worker, self._executor)
+            pod = self._worker_pod("worker", template, self.volumes.mounts, environment, sources)
+            policy = {"podFailurePolicy": single_pod.failure_policy(self.worker_container)}
+            return self._job("worker", self._with_executors(pod), policy)
+        template = self._worker.pod
+        if self._submission.same_node:
+            # A replacement should join the executor that has the volume attached.
+            executors = names.labels("executor", self._task_id)
+            template = placement.on_nodes_of(template, self._executor.pod)
+            template = placement.near(template, executors, required=False)
+        pod = self._worker_pod("worker", template, self.volumes.mounts, environment, sources)
+        return self._job("worker", pod, {})
 
     def cleaner_job(self) -> Object:
         """A worker with the workspace alone, to remove it for a task that has no worker left."""
-        return self._job("cleaner", [], [], {})
+        # The volume may be local to a node that only the executors' tolerations admit a Pod to.
+        tolerations = {"spec": {"tolerations": self._executor.listed("tolerations")}}
+        pod = self._worker_pod("cleaner", merged(self._worker.pod, tolerations), [], [], {})
+        return self._job("cleaner", pod, {})
 
     def executor_pod(self, index: int) -> Object:
+        """For the split layout."""
+        container = self._executor_container(index)
+        metadata = names.metadata("executor", self._task_id, self._section.jobs_namespace, index)
+        spec = {"volumes": self.volumes.sources(container["volumeMounts"])}
+        pod = merged(
+            _POD_DEFAULTS,
+            _without_role([self.executor_container]),
+            self._executor.pod,
+            _POD_RULES,
+            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
+        )
+        pod["spec"]["containers"] = [container, *self._executor.others()]
+        if self._submission.same_node:
+            pod = placement.near(pod, names.labels("worker", self._task_id), required=True)
+        return deepcopy(pod)
+
+    def _executors(self) -> list[Object]:
+        return list(map(self._executor_container, range(len(self._submission.task.executors))))
+
+    def _executor_container(self, index: int) -> Object:
         task, plan = self._submission.task, self._submission.plan
         executor, workspace = task.executors[index], self.volumes.workspace
         mounts: list[Object] = [
@@ -100,53 +139,40 @@ class Manifests:
             }
             for each in plan.binds
         ]
-        launch = f"{task.id}{launch_directory(index)}"
-        mounts.append({"name": workspace, "mountPath": LAUNCH_DIRECTORY, "subPath": launch})
-        container: Object = {
+        if self.is_single:
+            launch = {"name": single_pod.LAUNCH_VOLUME, "subPath": str(index)}
+        else:
+            launch = {"name": workspace, "subPath": f"{task.id}{launch_directory(index)}"}
+        required: Object = {
             "image": executor.image,
             "command": [f"{LAUNCH_DIRECTORY}/launcher"],
             "args": [],
             "env": [{"name": "TES_WORK_DIR", "value": "/"}],
-            "volumeMounts": mounts,
-            "resources": self._executor_resources(),
+            "volumeMounts": [*mounts, launch | {"mountPath": LAUNCH_DIRECTORY}],
+            "resources": placement.executor_resources(task, self.placement),
         }
         if executor.workdir:
-            container["workingDir"] = paths.normalise(executor.workdir)
-        spec: Object = {"volumes": self._claim_volumes(mounts)}
-        if self._submission.same_node:
-            beside_worker = {
-                "labelSelector": {"matchLabels": names.labels("worker", task.id)},
-                "topologyKey": "kubernetes.io/hostname",
-            }
-            required = {"requiredDuringSchedulingIgnoredDuringExecution": [beside_worker]}
-            spec["affinity"] = {"podAffinity": required}
-        metadata = names.metadata("executor", task.id, self._section.jobs_namespace, index)
-        pod = merged(
-            _POD_DEFAULTS,
-            _without_role(self.executor_container),
-            self._executor_template,
-            _POD_RULES,
-            {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec},
-        )
+            required["workingDir"] = paths.normalise(executor.workdir)
         defaults = {}
         if self._section.HasField("run_as_user"):
             defaults = {"securityContext": _UNPRIVILEGED | self._user()}
-        _place(pod, "containers", self.executor_container, defaults, container)
-        return deepcopy(pod)
+        return _container(defaults, self._executor.container(), required)
 
-    def _job(
+    def _worker_pod(
         self,
         role: str,
+        template: Object,
         store_mounts: list[Object],
         store_environment: list[Object],
         store_sources: Mapping[str, Object],
     ) -> Object:
-        config = self._submission.config
+        """The worker and its sidecar."""
+        config, namespace = self._submission.config, self._section.jobs_namespace
         shared: list[Object] = [
             {"name": self.volumes.workspace, "mountPath": config.worker.work_dir},
             {"name": "tesferry-tmp", "mountPath": "/tmp"},
         ]
-        volumes = self._claim_volumes([shared[0], *store_mounts])
+        volumes = self.volumes.sources([shared[0], *store_mounts])
         volumes.append({"name": "tesferry-tmp", "emptyDir": {}})
 
         def mounted(sources: Mapping[str, Object]) -> list[Object]:
@@ -157,15 +183,21 @@ class Manifests:
                 mounts.append({"name": name, "mountPath": path})
             return mounts
 
-        tls = {"secret": {"secretName": self._section.client_tls_secret}}
+        access: Object = {_TOKEN_DIRECTORY: _TOKEN}
+        metadata: Object = {"labels": names.labels(role, self._task_id)}
+        if self.is_single:
+            metadata["annotations"], config_source = sidecar.config_in_pod(self._submission)
+        else:
+            config_source = sidecar.config_in_secret(self._task_id)
+            access[TLS_DIRECTORY] = {"secret": {"secretName": self._section.client_tls_secret}}
         worker = {
-            "args": ["pod", "work", "--namespace", self._section.jobs_namespace, self._task_id],
+            "args": ["pod", "work", "--namespace", namespace, self._task_id],
             "env": [
                 {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}
             ],
-            "volumeMounts": shared + mounted({_TOKEN_DIRECTORY: _TOKEN, TLS_DIRECTORY: tls}),
+            "volumeMounts": shared + mounted(access),
         }
-        sources = dict([sidecar.config_mount(self._task_id), *store_sources.items()])
+        sources = {sidecar.CONFIG_DIRECTORY: config_source, **store_sources}
         transfer: Object = {
             "args": sidecar.ARGUMENTS,
             "restartPolicy": "Always",
@@ -176,81 +208,75 @@ class Manifests:
             # Executors leave files of any owner and mode, to be read and removed.
             transfer["securityContext"] = {"capabilities": {"add": ["DAC_OVERRIDE", "FOWNER"]}}
 
-        metadata = names.metadata(role, self._task_id, self._section.jobs_namespace)
-        pod = merged(
-            _POD_DEFAULTS,
-            _without_role(self.worker_container),
-            {"spec": {"serviceAccountName": "worker"}},
-            self._worker_template,
-            _POD_RULES,
-            {"metadata": {"labels": metadata["labels"]}, "spec": {"volumes": volumes}},
-        )
         defaults = merged(_CONTAINER_DEFAULTS, {"securityContext": self._user()})
         program = {"image": self._section.worker_image, "command": ["tesferry"]}
-        _place(pod, "containers", self.worker_container, defaults, program | worker)
-        placed = _place(pod, "initContainers", "transfer", defaults, program | transfer)
-        check_mount_paths(placed["volumeMounts"], self._findings)
+        given = self._worker.container(sidecar.CONTAINER, "initContainers")
+        transfer = _container(defaults, given, program | transfer)
+        check_mount_paths(transfer["volumeMounts"], self._findings)
         self._findings.check()
-        spec = {"backoffLimit": _WORKER_REPLACEMENTS, "template": deepcopy(pod)}
+        pod = merged(
+            _POD_DEFAULTS,
+            _without_role([self.worker_container]),
+            {"spec": {"serviceAccountName": "task" if self.is_single else "worker"}},
+            template,
+            _POD_RULES,
+            {"metadata": metadata, "spec": {"volumes": volumes}},
+        )
+        pod["spec"]["containers"] = [
+            _container(defaults, self._worker.container(), program | worker),
+            *self._worker.others(),
+        ]
+        pod["spec"]["initContainers"] = [
+            transfer,
+            *self._worker.others(sidecar.CONTAINER, "initContainers"),
+        ]
+        return pod
+
+    def _with_executors(self, pod: Object) -> Object:
+        spec, executors = pod["spec"], single_pod.executor_containers(self._executors())
+        launch = {"name": single_pod.LAUNCH_VOLUME, "mountPath": LAUNCH_DIRECTORY}
+        worker = merged(
+            spec["containers"][0],
+            {"volumeMounts": [launch], "resources": {"requests": self.volumes.node_disk}},
+        )
+        # The kubelet starts containers in this order, and pulls each image only then.
+        spec["containers"][:1] = [worker, *executors]
+        spec["initContainers"].append(single_pod.stage_container(worker))
+        spec["volumes"].append({"name": single_pod.LAUNCH_VOLUME, "emptyDir": {}})
+        everything = [each["name"] for each in (*spec["initContainers"], *spec["containers"])]
+        metadata = {
+            "labels": {names.LAYOUT: "single"},
+            "annotations": {
+                pods.WORKER_CONTAINERS: f"{single_pod.STAGE_CONTAINER},{self.worker_container}"
+            },
+        }
+        everything.remove(sidecar.CONTAINER)
+        return merged(pod, {"metadata": metadata}, _without_role(everything))
+
+    def _job(self, role: str, pod: Object, spec: Object) -> Object:
+        metadata = names.metadata(role, self._task_id, self._section.jobs_namespace)
+        if role == "worker":  # Kueue looks at the Job, for which there is no template.
+            labels = pod["metadata"]["labels"].items()
+            metadata["labels"] |= {k: v for k, v in labels if k.startswith(_KUEUE_LABELS)}
+        spec = spec | {"backoffLimit": _WORKER_REPLACEMENTS, "template": deepcopy(pod)}
         return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
     def _user(self) -> Object:
         user = self._section.run_as_user
         return {"runAsUser": user, "runAsGroup": user, "runAsNonRoot": bool(user)}
 
-    def _claim_volumes(self, mounts: list[Object]) -> list[Object]:
-        used = dict.fromkeys(mount["name"] for mount in mounts)
-        return [{"name": name, **self.volumes.claims[name].source()} for name in used]
-
-    def _executor_resources(self) -> Object:
-        asked = self._submission.task.resources
-        memory = {"memory": f"{math.ceil(asked.ram_gb * 1024)}Mi"} if asked.ram_gb else {}
-        cpu = {"cpu": str(asked.cpu_cores)} if asked.cpu_cores else {}
-        return {"requests": cpu | memory, "limits": memory}
-
-    def _template(self, template: Struct, key: str) -> Object:
-        field = f"Kubernetes.{key}"
-        values = template_values(self._submission.task, self._submission.config)
-        pod = render(template, field, values, self._findings)
-        spec = pod.get("spec", {})
-        if pod.keys() - {"metadata", "spec"} or not isinstance(spec, dict):
-            self._findings.refuse(field, "must have only the mappings `metadata` and `spec`.")
-            return {}
-        for key in ("containers", "initContainers"):
-            listed = spec.get(key, [])
-            if not isinstance(listed, list) or not all(
-                isinstance(each, dict) and "name" in each for each in listed
-            ):
-                self._findings.refuse(f"{field}.spec.{key}", "must be a list, each with a name.")
-        return pod
-
-    def _choose(self, template: Object, chosen: str, role: str) -> str:
-        """The name of the template's container that does the work."""
-        listed = [each["name"] for each in template.get("spec", {}).get("containers", [])]
-        name: str = chosen or (listed[0] if listed else role.lower())
-        if listed and (name not in listed or (len(listed) > 1 and not chosen)):
-            self._findings.refuse(
-                f"Kubernetes.Storage.{role}Container",
-                f"must name a container of {role}PodTemplate: {', '.join(map(quoted, listed))}.",
-            )
-        return name
-
 
 def launch_directory(index: int) -> str:
-    """The place in the workspace that one executor sees as LAUNCH_DIRECTORY."""
+    """What one executor sees as LAUNCH_DIRECTORY: in the workspace, or if single, in the worker."""
     return f"{LAUNCH_DIRECTORY}/{index}"
 
 
-def _without_role(container: str) -> Object:
+def _without_role(containers: list[str]) -> Object:
     """On EKS, the service account's IAM role would otherwise reach every container."""
-    return {"metadata": {"annotations": {"eks.amazonaws.com/skip-containers": container}}}
+    skipped = {"eks.amazonaws.com/skip-containers": ",".join(containers)}
+    return {"metadata": {"annotations": skipped}}
 
 
-def _place(pod: Object, key: str, name: str, defaults: Object, required: Object) -> Object:
-    """Put a container in the Pod, built on the template's container of that name."""
-    listed = pod["spec"].get(key, [])
-    given = next((each for each in listed if each["name"] == name), {"name": name})
-    container = merged(defaults, given, required)
-    container |= {"command": required["command"], "args": required["args"]}
-    pod["spec"][key] = [container, *(each for each in listed if each is not given)]
-    return container
+def _container(defaults: Object, given: Object, required: Object) -> Object:
+    program = {"command": required["command"], "args": required["args"]}
+    return merged(defaults, given, required) | program

@@ -7,6 +7,8 @@ from tesferry_kube.api import Object
 
 TASK = "tesferry/task"
 ROLE = "tesferry/role"
+# `single` on a Pod that has executors in it as well as their worker.
+LAYOUT = "tesferry/layout"
 # The UID of the task's head. Unlike its name, it differs when an id is used again.
 OWNER = "tesferry/owner"
 # On PersistentVolumes, which have no namespace of their own.

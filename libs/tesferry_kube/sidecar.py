@@ -7,16 +7,20 @@ from google.protobuf.json_format import MessageToDict
 from tesferry.config import KEYS_FILE_VARIABLE
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.stored_pb2 import Submission
 from tesferry_kube import names
 from tesferry_kube.api import Object
 
+CONTAINER = "transfer"
 SOCKET = "unix:/tmp/transfer.sock"
+CONFIG_DIRECTORY = "/etc/tesferry/config"
 CONFIG_FILE = "config.json"
 ARGUMENTS = [
     *("serve", "transfer", "--listen", SOCKET),
-    *("--config", f"/etc/tesferry/config/{CONFIG_FILE}"),
+    *("--config", f"{CONFIG_DIRECTORY}/{CONFIG_FILE}"),
     *("--grace", "1"),
 ]
+_CONFIG_ANNOTATION = "tesferry/transfer-config"
 
 
 def frozen_config(config: Config, plan: StoragePlan) -> bytes:
@@ -33,8 +37,20 @@ def frozen_config(config: Config, plan: StoragePlan) -> bytes:
     return json.dumps(MessageToDict(frozen)).encode()
 
 
-def config_mount(task_id: str) -> tuple[str, Object]:
-    return "/etc/tesferry/config", _secret(names.object_name("config", task_id), "")
+def config_in_secret(task_id: str) -> Object:
+    """The volume source that shows the task's Secret `config`."""
+    return _secret(names.object_name("config", task_id), "")
+
+
+def config_in_pod(submission: Submission) -> tuple[dict[str, str], Object]:
+    """Annotations that hold the config, which has no credential, and a source that shows them.
+
+    This saves a Secret, and the kubelet's watch on it.
+    """
+    text = frozen_config(submission.config, submission.plan).decode()
+    reference = {"fieldPath": f"metadata.annotations['{_CONFIG_ANNOTATION}']"}
+    source = {"downwardAPI": {"items": [{"path": CONFIG_FILE, "fieldRef": reference}]}}
+    return {_CONFIG_ANNOTATION: text}, source
 
 
 def store_access(config: Config) -> tuple[list[Object], dict[str, Object]]:

@@ -20,7 +20,6 @@ _DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 # A shape gives each key's type, or the shape of the mapping that the key holds.
 _Shape = Mapping[str, "type | _Shape"]
-_VOLUME: _Shape = {"name": str, "persistentVolumeClaim": {"claimName": str, "readOnly": bool}}
 _VOLUME_MOUNT: _Shape = {
     "name": str,
     "mountPath": str,
@@ -52,17 +51,30 @@ _CLAIM_TEMPLATE: _Shape = {
         "dataSourceRef": dict,
     },
 }
+_VOLUME: _Shape = {
+    "name": str,
+    "persistentVolumeClaim": {"claimName": str, "readOnly": bool},
+    "emptyDir": {"medium": str, "sizeLimit": str},
+    "ephemeral": {
+        "volumeClaimTemplate": {
+            "metadata": {"labels": dict, "annotations": dict},
+            "spec": _CLAIM_TEMPLATE["spec"],
+        }
+    },
+}
 _TYPE_WORDS = {str: "text, in quotes", bool: "true or false", dict: "a mapping", list: "a list"}
 
 
 @dataclass(frozen=True)
 class Volume:
-    """An existing claim, or with no `claim_name`, the claim that a template makes for each task."""
+    """An existing claim, or with no `claim_name`, a volume that is made for each task."""
 
     field: str
     name: str
     claim_name: str
     read_only: bool
+    is_pod_local: bool = False
+    """An `emptyDir` or an `ephemeral` volume, which goes with its Pod."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +107,7 @@ def decode_storage(section: StorageConfig) -> Storage:
 
     volumes: dict[str, Volume] = {}
     for volume in (
-        *(_existing_claim(*each, findings) for each in existing),
+        *(_declared_volume(*each, findings) for each in existing),
         *(_templated_claim(*each, findings) for each in templates),
     ):
         if not _DNS_LABEL.fullmatch(volume.name):
@@ -106,6 +118,12 @@ def decode_storage(section: StorageConfig) -> Storage:
             )
         if (first := volumes.setdefault(volume.name, volume)) is not volume:
             findings.refuse(volume.field, f"has the same name as {first.field}. Rename one.")
+        if volume.is_pod_local and volume.name != section.workspace_volume:
+            findings.refuse(
+                volume.field,
+                "is an emptyDir or ephemeral, which only WorkspaceVolume may be. Give it a "
+                "persistentVolumeClaim.",
+            )
     if section.workspace_volume and section.workspace_volume not in volumes:
         findings.refuse(
             f"{_SECTION}.WorkspaceVolume", unknown_volume(section.workspace_volume, volumes)
@@ -147,7 +165,12 @@ def _check_shape(field: str, document: dict[str, Any], shape: _Shape, findings: 
             _check_shape(place, document[key], expected, findings)
 
 
-def _existing_claim(field: str, document: dict[str, Any], findings: Findings) -> Volume:
+def _declared_volume(field: str, document: dict[str, Any], findings: Findings) -> Volume:
+    sources = sorted(document.keys() - {"name"})
+    if len(sources) > 1:
+        findings.refuse(field, f"has {' and '.join(sources)}. Keep one.")
+    if sources in (["emptyDir"], ["ephemeral"]):
+        return Volume(field, document.get("name", ""), "", read_only=False, is_pod_local=True)
     claim = document.get("persistentVolumeClaim", {})
     if not claim.get("claimName"):
         findings.refuse(

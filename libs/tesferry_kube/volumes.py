@@ -10,7 +10,7 @@ from google.protobuf.struct_pb2 import Struct
 from tesferry.documents.findings import Findings
 from tesferry.errors import quoted
 from tesferry.files import paths
-from tesferry.v1.config_pb2 import Config, StorageConfig
+from tesferry.v1.config_pb2 import Config, PodLayout, StorageConfig
 from tesferry.v1.task_pb2 import Task
 from tesferry_kube import names
 from tesferry_kube.api import Object
@@ -48,6 +48,17 @@ class TaskVolumes:
     claims: Mapping[str, Claim]
     mounts: list[Object]
     persistent_volumes: list[Object]
+    pod_workspace: Object | None
+    """The native Volume of a workspace that goes with its Pod. It is then not in `claims`."""
+    node_disk: Object
+    """What the Pod requests of its node for such a workspace."""
+
+    def sources(self, mounts: Iterable[Object]) -> list[Object]:
+        """The native Volumes that are behind those of these mounts which the config declares."""
+        known = {name: {"name": name, **claim.source()} for name, claim in self.claims.items()}
+        known |= {self.workspace: self.pod_workspace} if self.pod_workspace else {}
+        used = dict.fromkeys(mount["name"] for mount in mounts)
+        return [known[name] for name in used if name in known]
 
 
 def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
@@ -71,6 +82,7 @@ def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
     claims = {
         name: Claim(volume.field, volume.claim_name, volume.read_only)
         for name, volume in storage.volumes.items()
+        if not volume.is_pod_local
     }
     for template in templates:
         name = template["metadata"]["name"]
@@ -80,12 +92,27 @@ def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
         for index, template in enumerate(persistent)
     ]
     _check_workspace_is_private(storage, section.workspace_volume, task.id, findings)
-    if claims[section.workspace_volume].name == config.kubernetes.sidecar.transfer_claim:
+    workspace, pod_workspace, node_disk = storage.volumes[section.workspace_volume], None, {}
+    if workspace.is_pod_local:
+        size = f"{values['.DiskGb']}Gi"
+        pod_workspace = _sized(next(v for v in existing if v["name"] == workspace.name), size)
+        # A task that names no size would otherwise reserve DefaultDiskGb, and few would fit a node.
+        if task.resources.disk_gb and not pod_workspace.get("emptyDir", {"medium": "other"}).get(
+            "medium"
+        ):
+            node_disk = {"ephemeral-storage": size}
+        if config.kubernetes.layout != PodLayout.POD_LAYOUT_SINGLE:
+            findings.refuse(
+                workspace.field,
+                "goes with one Pod, so executors in other Pods cannot use it. Set "
+                "Kubernetes.Layout to single, or give the workspace a claim.",
+            )
+    elif claims[workspace.name].name == config.kubernetes.sidecar.transfer_claim:
         findings.refuse(
             "Kubernetes.Sidecar.TransferClaim",
             "is the workspace claim, so `file:` URLs would reach other tasks' files. Use another.",
         )
-    return TaskVolumes(section.workspace_volume, claims, mounts, persistent)
+    return TaskVolumes(workspace.name, claims, mounts, persistent, pod_workspace, node_disk)
 
 
 def check_mount_paths(mounts: Iterable[Object], findings: Findings) -> None:
@@ -135,6 +162,16 @@ def needs_one_node(volumes: TaskVolumes, modes: Mapping[str, list[str]], bound: 
     return "ReadWriteMany" not in modes.get(volumes.workspace, ()) or any(
         _MANY_NODES.isdisjoint(modes.get(name, ())) for name in bound
     )
+
+
+def _sized(volume: Object, size: str) -> Object:
+    """An emptyDir or ephemeral volume, with the task's size unless it has one."""
+    if "emptyDir" in volume:
+        return merged({"emptyDir": {"sizeLimit": size}}, volume)
+    spec = {"resources": {"requests": {"storage": size}}}
+    sized = merged({"ephemeral": {"volumeClaimTemplate": {"spec": spec}}}, volume)
+    sized["ephemeral"]["volumeClaimTemplate"]["spec"].setdefault("accessModes", ["ReadWriteOnce"])
+    return sized
 
 
 def _owned_claim(

@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from tesferry import CanceledError, CancelToken, Client, TesferryError
+from tesferry.backend_parameters import placement_of, report_unhonoured
+from tesferry.documents.findings import Findings
 from tesferry.errors import describe
 from tesferry.outcomes import Outcome, Verification
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
@@ -80,16 +83,39 @@ class Worker:
             self._restored_proof = checkpoint.proof if checkpoint.HasField("proof") else None
 
     def run_remaining_phases(
-        self, plan: StoragePlan, runtime: Runtime, *, reset_workspace: bool = True
+        self,
+        plan: StoragePlan,
+        runtime: Runtime,
+        *,
+        reset_workspace: bool = True,
+        is_placed: bool = False,
     ) -> None:
-        """Stage, execute, publish and verify, skipping what the restored checkpoint has done.
+        """`run_until_published`, and then verify."""
+        self.verify(
+            self.run_until_published(
+                plan, runtime, reset_workspace=reset_workspace, is_placed=is_placed
+            )
+        )
+
+    def run_until_published(
+        self,
+        plan: StoragePlan,
+        runtime: Runtime,
+        *,
+        reset_workspace: bool = True,
+        is_placed: bool = False,
+    ) -> VerifyRequest:
+        """Stage, execute and publish, skipping what the restored checkpoint has done.
 
         Staging starts by deleting the workspace, so that files which an earlier task of this id
         left cannot pass for outputs. Only a caller that has dealt with those may turn that off.
+        `is_placed` says that the task's zones, GPUs and the like have been seen to.
         """
         self._log.metadata["runtime"] = runtime.name
         proof = self._restored_proof
         if proof is None and not self._executors_begun:
+            if not is_placed:
+                self._report_placement(runtime)
             if reset_workspace:
                 self._client.remove_workspace(self.task.id, self.workspace, cancel=self._cancel)
             self.stage(plan)
@@ -100,7 +126,7 @@ class Worker:
             runtime.remove_executors()
             proof = self.publish(plan)
             self._save_checkpoint(proof)
-        self.verify(proof)
+        return proof
 
     def plan(self, *, can_bind: bool = False) -> StoragePlan:
         self._begin(Phase.PLANNING)
@@ -208,6 +234,14 @@ class Worker:
     @property
     def _executors_begun(self) -> int:
         return self._checkpoints.executors_begun if self._checkpoints else 0
+
+    def _report_placement(self, runtime: Runtime) -> None:
+        why = f"the {runtime.name} runtime has no means for it, and only Kubernetes has"
+        findings = Findings(Reason.REASON_INVALID_TASK)
+        for source in placement_of(self.task).sources.values():
+            report_unhonoured(self.task, source, why, findings)
+        findings.check()
+        self.note(*findings.warnings)
 
     def _begin_executor(self, index: int) -> None:
         if self._checkpoints:

@@ -43,9 +43,10 @@ def _overlaps(item):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     with running_cluster() as cluster:
-        cluster.first_warnings = cluster.deploy(".")
+        if any(item.path.name == "test_deployment.py" for item in request.session.items):
+            cluster.first_warnings = cluster.deploy(".")
         default = manifest("StorageClass", "node", "storage.k8s.io/v1")
         default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}
         cluster.apply(default | {"provisioner": "kubernetes.io/no-provisioner"})

@@ -15,6 +15,7 @@ from tesferry_planner.service import PlannerService
 from tests.k8s.harness import BUSYBOX, K8S, NODE, NON_ROOT, TASKS, eventually, manifest
 from tests.support.services import client_of, config_of, task_of
 
+in_both_layouts = pytest.mark.parametrize("layout", ["split", "single"])
 KINDS = ("configmaps", "secrets", "jobs", "pods", "persistentvolumeclaims", "persistentvolumes")
 
 
@@ -36,6 +37,16 @@ def local_config(**kubernetes):
     """The overlay's config, with other keys in its `Kubernetes` section."""
     document = yaml.safe_load((K8S / "overlays/local/config.yaml").read_text())
     document["Kubernetes"] |= {"WorkerImage": NON_ROOT} | kubernetes
+    return document
+
+
+def pod_local_config(volume=None, **kubernetes):
+    """One Pod for a task, with no claim at all, so that it can run on either node."""
+    workspace = {"name": "workspace"} | (volume or {"emptyDir": {}})
+    storage = {"WorkspaceVolume": "workspace", "volumes": [workspace]}
+    document = local_config(Layout="single", Storage=storage, **kubernetes)
+    for route in ("MountedRead", "MountedWrite"):
+        del document["GenericS3"][0][route]
     return document
 
 
@@ -118,7 +129,9 @@ class Lab:
 
     def reach_executor(self, task_id):
         self.reach(task_id, lambda status: status.detail.endswith("is running"))
-        return self.pod(task_id, "executor")
+        worker = self.pod(task_id, "worker")
+        is_single = "tesferry/layout" in worker["metadata"]["labels"]
+        return worker if is_single else self.pod(task_id, "executor")
 
     def reach_verification(self, task_id):
         return self.reach(
@@ -152,7 +165,7 @@ class Lab:
 def open_lab(cluster):
     if cluster.deployed != "overlays/local":
         keys = {"config.yaml": json.dumps({"GenericS3": [cluster.bucket.entry()]})}
-        cluster.apply(manifest("Namespace", TASKS))
+        cluster.apply(*(manifest("Namespace", name) for name in (TASKS, "tesferry")))
         for namespace in ("tesferry", TASKS):
             cluster.add_secret("tesferry-keys", keys, namespace)
         assert cluster.deploy("overlays/local") == ""

@@ -214,4 +214,6 @@ def test_plan_prints_the_manifests_of_each_shipped_config_without_a_cluster(conf
     done = installed("tesferry", "plan", "-", "--manifests", "--config", config, input=task)
     assert done.returncode == 0, done.stderr
     kinds = [each["kind"] for each in yaml.safe_load_all(done.stdout)]
-    assert (kinds[0], kinds[-2:]) == ("ConfigMap", ["Job", "Pod"])
+    is_single = config.parent.name in ("services", "restricted")
+    last = ["Job"] if is_single else ["Job", "Pod"]
+    assert (kinds[0], kinds[-len(last) :]) == ("ConfigMap", last)

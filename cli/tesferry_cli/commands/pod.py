@@ -1,5 +1,7 @@
 """`tesferry pod`."""
 
+import sys
+
 import click
 
 from tesferry.v1.config_pb2 import Config
@@ -19,9 +21,10 @@ def pod() -> None:
 @click.argument("task_id")
 @click.option("--namespace", required=True, help="The task's namespace.")
 @click.option("--name", envvar="POD_NAME", required=True, help="This Pod's name.")
-def work(task_id: str, namespace: str, name: str) -> None:
+@click.option("--stage", is_flag=True, help="Be the init container of a task's single Pod.")
+def work(task_id: str, namespace: str, name: str, stage: bool) -> None:
     """Be the worker of a submitted task."""
-    run_worker(namespace, task_id, name)
+    sys.exit(run_worker(namespace, task_id, name, is_init_container=stage))
 
 
 @pod.command()

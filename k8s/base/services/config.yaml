@@ -1,13 +1,9 @@
 # Every Pod of the three services reads this. It must hold no Key or Secret.
 Kubernetes:
   JobsNamespace: tesferry-tasks
+  Layout: single
   Storage:
     WorkspaceVolume: workspace
-    volumeClaimTemplates:
-      - metadata:
-          name: workspace
-        spec:
-          accessModes: [ReadWriteOnce]
-          resources:
-            requests:
-              storage: "{{.DiskGb}}Gi"
+    volumes:
+      # On the node's disk, and as large as the task's disk_gb. It needs no StorageClass.
+      - {name: workspace, emptyDir: {}}

@@ -35,5 +35,10 @@ spec:
             matchLabels: {tesferry/tasks: "true"}
           podSelector:
             matchLabels: {tesferry/role: worker}
+            # A Pod with executors in it leaves verification to the planners.
+            matchExpressions:
+              - {key: tesferry/layout, operator: DoesNotExist}
+        - podSelector:
+            matchLabels: {tesferry/service: planner}
       ports:
         - port: grpc

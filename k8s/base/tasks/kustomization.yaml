@@ -4,4 +4,5 @@ namespace: tesferry-tasks
 resources:
   - namespace.yaml
   - access.yaml
+  - single-pod.yaml
   - network.yaml

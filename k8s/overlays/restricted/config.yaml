@@ -1,5 +1,6 @@
 Kubernetes:
   JobsNamespace: tesferry-tasks
+  Layout: single
   RunAsUser: 65532
   WorkerPodTemplate:
     spec:

@@ -1,124 +1,79 @@
-"""Runs each executor in a Pod of its own."""
+"""The split layout's runtime: each executor in a Pod of its own."""
 
+import random
 import time
-from datetime import timedelta
+from collections.abc import Callable
+from datetime import UTC, datetime
 
-from tesferry import CanceledError, TesferryError
-from tesferry.errors import from_os_error, quoted
-from tesferry.files.rooted import Root
-from tesferry.v1.stored_pb2 import Submission
-from tesferry.v1.task_pb2 import ExecutorLog, Task
+from tesferry import TesferryError
 from tesferry_kube import names, pods
-from tesferry_kube.api import Object
-from tesferry_kube.manifests import Manifests
-from tesferry_worker import task_log
-from tesferry_worker.pod import launch
-from tesferry_worker.pod.record_writer import RecordWriter
-from tesferry_worker.runtimes.interface import ExecutorCanceledError, Step
+from tesferry_kube.api import Object, QuotaError
+from tesferry_kube.manifests import launch_directory
+from tesferry_worker.pod.containers import ContainerRuntime
+from tesferry_worker.pod.launch import LaunchDirectory
+from tesferry_worker.runtimes.interface import Step
 
-_STARTING_WATCH_SECONDS = 5
-_RUNNING_WATCH_SECONDS = 45
+_LONGEST_QUOTA_PAUSE_SECONDS = 15
 
 
-class PodRuntime:
-    name = "kubernetes"
-    can_bind = True
-    notice = "The kubernetes runtime runs each image in a Pod of its own."
-
-    def __init__(self, writer: RecordWriter, submission: Submission, task: Task) -> None:
-        self._writer = writer
-        self._record = writer.record
-        self._api = writer.record.api
-        self._manifests = Manifests(submission)
-        self._task = task
-
-    def run(self, step: Step) -> ExecutorLog:
-        log = ExecutorLog(start_time="" if step.was_begun else task_log.now())
-        with Root(step.workspace, seen_as=["/"]) as workspace:
-            try:
-                ended = (
-                    self._earlier_result(step) if step.was_begun else self._run_pod(step, workspace)
-                )
-                self._note_exit(step, ended, log)
-            except CanceledError:
-                raise ExecutorCanceledError(self._stop(step, workspace, log)) from None
-            except TesferryError:
-                if self._stop(step, workspace, log).stdout or log.stderr:
-                    self._task.logs[-1].logs.append(log)
-                raise
-            log.stdout, log.stderr = launch.tails(step, workspace)
-        return log
+class SplitRuntime(ContainerRuntime):
+    may_have_pods = True
+    """False saves requests, for a task that no worker has had before."""
 
     def remove_executors(self) -> None:
-        """Delete the task's executor Pods, and wait until none can write to the workspace."""
-        executors = self._record.owned | {names.ROLE: "executor"}
-        while True:  # A Pod whose creation was in flight can appear after a deletion.
-            self._api.delete_all("Pod", executors)
-            if all(map(pods.is_abandoned, self._api.all("Pod", executors))):
-                return
-            time.sleep(0.5)
+        """A Pod that has finished can write nothing, so nobody waits for it to be gone."""
+        self._delete_pods(until=lambda pod: _has_finished(pod) or pods.is_abandoned(pod))
 
-    def _run_pod(self, step: Step, workspace: Root) -> Object:
-        """Create the executor's Pod, and return its container's final state."""
+    def _stop(self, step: Step) -> None:
+        self._delete_pods(until=pods.is_abandoned)
+
+    def _delete_pods(self, until: Callable[[Object], bool]) -> None:
+        executors = self._record.owned | {names.ROLE: "executor"}
+        while self.may_have_pods:  # A Pod whose creation was in flight can appear after a deletion.
+            self._api.delete_all("Pod", executors)
+            self.may_have_pods = not all(map(until, self._api.all("Pod", executors)))
+            if self.may_have_pods:
+                time.sleep(0.5)
+
+    def _start(self, step: Step) -> None:
         self.remove_executors()
-        try:
-            launch.prepare(step, workspace)
-        except OSError as error:
-            raise from_os_error(error, "the executor's launcher") from None
+        self._directory(step).prepare(step)
         manifest = self._manifests.executor_pod(step.index)
-        name = manifest["metadata"]["name"]
+        clock, since, pause = pods.StartClock(self._record.head), datetime.now(UTC), 1
+        while refusal := self._create(step, manifest):
+            if clock.has_queued_too_long(since):
+                raise step.refusal(f"could not start in the time allowed: {refusal}.")
+            self._writer.show_waiting(step, refusal, is_queued=True)
+            step.cancel.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, _LONGEST_QUOTA_PAUSE_SECONDS)
+
+    def _create(self, step: Step, manifest: Object) -> str:
+        """Create the executor's Pod, or return why a quota has no room for it yet."""
         step.mark_begun()
+        self.may_have_pods = True
         try:
             self._record.own(manifest)
+        except QuotaError as full:
+            # The Pod that fills the quota may be this one, from a try whose answer was lost.
+            if not self._record.get_owned("Pod", f"executor{step.index}"):
+                self._writer.withdraw_executor(step.index)
+                return str(full)
         except TesferryError as error:
             raise step.refusal(f"could not start: {error}") from None
-        timeout = self._record.head.start_timeout.ToTimedelta()
-        for pod in self._api.follow("Pod", name, _STARTING_WATCH_SECONDS, step.cancel):
-            if self._state(step, pod).keys() & {"running", "terminated"}:
-                break
-            self._keep_waiting(step, pod or {}, timeout)
-        self._writer.show(f"{step.field} is running")
-        states = (
-            self._state(step, pod)
-            for pod in self._api.follow("Pod", name, _RUNNING_WATCH_SECONDS, step.cancel)
-        )
-        return next(dict(state["terminated"]) for state in states if "terminated" in state)
+        return ""
 
-    def _keep_waiting(self, step: Step, pod: Object, timeout: timedelta) -> None:
-        if not pods.is_live(pod) or pods.is_overdue(pod, timeout):
-            raise step.refusal(f"could not start: {pods.explain(self._api, pod)}.")
-        if trouble := pods.trouble(pod):
-            self._writer.show(f"{step.field} waits: {trouble}")
+    def _place(self, step: Step) -> tuple[str, str]:
+        name = names.object_name(f"executor{step.index}", self._task.id)
+        return name, self._manifests.executor_container
 
-    def _earlier_result(self, step: Step) -> Object:
-        """The final state of an executor that an earlier worker began. It never runs again."""
-        pod = self._record.get_owned("Pod", f"executor{step.index}")
-        if pod and (ended := self._state(step, pod).get("terminated")):
-            return dict(ended)
-        raise step.lost()
+    def _directory(self, step: Step) -> LaunchDirectory:
+        return LaunchDirectory(step.workspace + launch_directory(step.index))
 
-    def _state(self, step: Step, pod: Object | None) -> Object:
-        """The executor container's state, unless the cluster has interfered with it."""
-        if pod is None or not self._record.owns(pod):
-            raise step.refusal("was stopped by the cluster: its Pod was deleted.")
-        if cause := pods.disruption(pod):
-            raise step.refusal(f"was stopped by the cluster: {cause}.")
-        return pods.container_state(pod, self._manifests.executor_container)
 
-    def _note_exit(self, step: Step, ended: Object, log: ExecutorLog) -> None:
-        if ended.get("reason") not in ("Completed", "Error", "OOMKilled"):
-            raise step.refusal(f"could not run: {pods.cause(ended)}.")
-        if complaint := launch.complaint(ended):
-            raise step.refusal(f"its stdin, stdout or stderr failed: {quoted(complaint)}.")
-        if ended["reason"] == "OOMKilled":
-            advice = "ran out of memory (OOMKilled). Ask for more with resources.ram_gb."
-            task_log.add_system_logs(self._task, [f"{step.field}: {advice}"])
-        log.exit_code = ended["exitCode"]
-        log.start_time, log.end_time = ended.get("startedAt") or "", ended.get("finishedAt") or ""
-
-    def _stop(self, step: Step, workspace: Root, log: ExecutorLog) -> ExecutorLog:
-        """Stop an executor that has no exit code of its own, and log what it had written."""
-        self.remove_executors()
-        log.end_time = task_log.now()
-        log.stdout, log.stderr = launch.tails(step, workspace)
-        return log
+def _has_finished(pod: Object) -> bool:
+    """The phase follows the containers only once the Pod's network is gone, a second later."""
+    statuses = pod["status"].get("containerStatuses", [])
+    has_sidecars = any(
+        "terminated" not in each["state"] for each in pod["status"].get("initContainerStatuses", [])
+    )
+    return bool(statuses) and not has_sidecars and all("terminated" in s["state"] for s in statuses)

@@ -1,18 +1,21 @@
-"""The files through which an executor Pod gets its command and gives back its output.
+"""The files through which an executor's container gets its command and gives back its output.
 
-They are in a directory of the workspace that only that executor mounts. launcher.c uses them.
+launcher.c is the other side. Only that executor mounts the directory, but it may change all of it.
 """
 
+import fcntl
 import os
 import sysconfig
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from tesferry import StorageError
+from tesferry.errors import from_os_error
 from tesferry.files import paths
 from tesferry.files.rooted import Root
 from tesferry_kube.api import Object
-from tesferry_kube.manifests import launch_directory
 from tesferry_worker.runtimes.interface import TAIL_BYTES, Step
 
 _LAUNCHER = Path(sysconfig.get_path("scripts"), "tesferry-launcher")
@@ -20,36 +23,73 @@ _LAUNCHER_FAILED = 125
 _STREAMS = ("stdout", "stderr")
 
 
-def prepare(step: Step, workspace: Root) -> None:
-    executor = step.executor
-    variables = {**executor.env, "TES_WORK_DIR": "/"}
-    strings = [
-        paths.normalise(executor.stdin or "/dev/null"),
-        *step.sinks,
-        *(f"{name}={value}" for name, value in variables.items()),
-        "",
-        *executor.command,
-    ]
-    directory = launch_directory(step.index)
-    workspace.make_directory(directory, 0o755)
-    for name, mode, content in (
-        ("launcher", 0o755, _LAUNCHER.read_bytes()),
-        ("command", 0o644, "".join(f"{each}\0" for each in strings).encode()),
-        *((stream, 0o666, b"") for stream in _STREAMS),
-    ):
-        with open(
-            workspace.open(f"{directory}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb"
-        ) as file:
+class LaunchDirectory:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def prepare(self, step: Step, *, gated: bool = False) -> None:
+        """With `gated`, the launcher waits for `open_gate`, and obeys the lease."""
+        executor = step.executor
+        variables = {**executor.env, "TES_WORK_DIR": "/"}
+        strings = [
+            paths.normalise(executor.stdin or "/dev/null"),
+            *step.sinks,
+            *(f"{name}={value}" for name, value in variables.items()),
+            "",
+            *executor.command,
+        ]
+        empty = [*_STREAMS, "gate", "lease"] if gated else _STREAMS
+        with _naming_the_launcher():
+            os.makedirs(self._path, exist_ok=True)
+            os.chmod(self._path, 0o755)
+            self._write("launcher", 0o755, _LAUNCHER.read_bytes())
+            self._write("command", 0o644, "".join(f"{each}\0" for each in strings).encode())
+            for name in empty:
+                self._write(name, 0o666, b"")
+
+    def open_gate(self) -> None:
+        """Let the command start, once."""
+        with _naming_the_launcher():
+            self._write("gate", 0o666, b"1")
+
+    def has_passed_gate(self) -> bool:
+        """For an opened gate, which the launcher empties as it starts the command."""
+        return not self._tail("gate")
+
+    def take_lease(self) -> BinaryIO | None:
+        """A file whose closing, or this process's death, makes the launcher stop.
+
+        None if a running executor has spoilt it. Then only the Pod's deletion stops that one.
+        """
+        with suppress(OSError, StorageError), Root(self._path) as root:
+            lease = open(root.open("/lease", os.O_WRONLY), "wb", buffering=0)  # noqa: SIM115
+            fcntl.lockf(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lease.write(b"1")
+            return lease
+        return None
+
+    def tails(self, step: Step) -> list[str]:
+        """The end of stdout and of stderr, so far."""
+        sinks = step.sinks
+        return [
+            "" if sink == "/dev/null" else self._tail(_STREAMS[sinks.index(sink)]) for sink in sinks
+        ]
+
+    def _tail(self, stream: str) -> str:
+        with (
+            suppress(OSError, StorageError),
+            Root(self._path) as root,
+            open(root.open(f"/{stream}"), "rb") as file,
+        ):
+            return file.read(TAIL_BYTES).decode(errors="replace")
+        return ""
+
+    def _write(self, name: str, mode: int, content: bytes) -> None:
+        with (
+            Root(self._path) as root,
+            open(root.open(f"/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file,
+        ):
             file.write(content)
-
-
-def tails(step: Step, workspace: Root) -> list[str]:
-    """The end of stdout and of stderr, so far."""
-    sinks = step.sinks
-    return [
-        "" if sink == "/dev/null" else _tail(step, workspace, _STREAMS[sinks.index(sink)])
-        for sink in sinks
-    ]
 
 
 def complaint(ended: Object) -> str:
@@ -58,9 +98,9 @@ def complaint(ended: Object) -> str:
     return message.removeprefix("launcher: ") if message.startswith("launcher: ") else ""
 
 
-def _tail(step: Step, workspace: Root, stream: str) -> str:
-    path = f"{launch_directory(step.index)}/{stream}"
-    # An executor that runs as root may have replaced the file.
-    with suppress(OSError, StorageError), open(workspace.open(path), "rb") as file:
-        return file.read(TAIL_BYTES).decode(errors="replace")
-    return ""
+@contextmanager
+def _naming_the_launcher() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error, "the executor's launcher") from None

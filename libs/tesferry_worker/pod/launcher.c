@@ -10,6 +10,13 @@
 // The end of each output is kept in /.tesferry/stdout and /.tesferry/stderr, as it is written, so
 // that it outlasts a kill. The exit code is the command's, as a shell gives it. A failure of the
 // launcher itself is LAUNCHER_FAILED, with its cause as the container's termination message.
+//
+// In a Pod that it shares with its worker there are two more files:
+//
+//     /.tesferry/gate    The command starts once this is not empty. Emptying it again makes sure
+//                        that a container which is run a second time runs no command.
+//     /.tesferry/lease   The worker locks it and then writes to it. When it is no longer locked,
+//                        the worker has died or wants a stop, and the launcher ends.
 
 #define _GNU_SOURCE
 #include <err.h>
@@ -23,10 +30,12 @@
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { LAUNCHER_FAILED = 125, NOT_EXECUTABLE = 126, NOT_FOUND = 127, SIGNALLED = 128 };
 enum { TAIL_BYTES = 10 * 1024, LARGEST_PIPE = 1 << 20 };
+enum { GATE_POLL_MS = 50, LEASE_POLL_MS = 250, GRACE_SECONDS = 10 };
 
 // The command writes to a pipe, never to the file: `> /dev/stdout` would truncate a file.
 struct output {
@@ -45,6 +54,28 @@ static long checked(long result, const char *subject) {
 
 static int opened(const char *path, int flags) {
     return checked(open(path, flags | O_CLOEXEC, 0666), path);
+}
+
+static int has_content(int file) {
+    struct stat status;
+    return !fstat(file, &status) && status.st_size > 0;
+}
+
+static int has_lapsed(int lease) {
+    struct flock holder = {.l_type = F_RDLCK};
+    return has_content(lease) && !fcntl(lease, F_GETLK, &holder) && holder.l_type == F_UNLCK;
+}
+
+static void pass_gate(int lease) {
+    int gate = opened("/.tesferry/gate", O_WRONLY);
+    char *directory = get_current_dir_name();
+    for (;; poll(NULL, 0, GATE_POLL_MS)) {
+        if (has_lapsed(lease)) exit(LAUNCHER_FAILED);
+        if (has_content(gate)) break;
+    }
+    checked(ftruncate(gate, 0), "/.tesferry/gate");
+    // An earlier executor may have replaced the working directory.
+    if (directory && chdir(directory)) warn("%s", directory);
 }
 
 // The file's strings, followed by NULL.
@@ -109,6 +140,8 @@ static int handle_signal(int signals, pid_t command) {
 
 int main(void) {
     static struct output outputs[2];
+    int lease = open("/.tesferry/lease", O_RDONLY | O_CLOEXEC);
+    if (lease >= 0) pass_gate(lease);
     char **strings = read_strings("/.tesferry/command");
     int in = opened(strings[0], O_RDONLY), count = strcmp(strings[1], strings[2]) ? 2 : 1;
     open_output(&outputs[0], strings[1], "/.tesferry/stdout");
@@ -127,10 +160,18 @@ int main(void) {
     for (int each = 0; each < count; each++)
         awaited[1 + each] = (struct pollfd){outputs[each].pipe[0], POLLIN};
     int code = -1;
+    time_t deadline = 0;
     while (code < 0) {
-        poll(awaited, 1 + count, -1);
+        poll(awaited, 1 + count, lease < 0 ? -1 : LEASE_POLL_MS);
         if (awaited[0].revents) code = handle_signal(awaited[0].fd, command);
         for (int each = 0; each < count; each++) pump(&outputs[each]);
+        if (code >= 0 || lease < 0) continue;
+        if (!deadline && has_lapsed(lease)) {
+            deadline = time(NULL) + GRACE_SECONDS;
+            kill(command, SIGTERM);
+        } else if (deadline && time(NULL) > deadline) {
+            kill(command, SIGKILL);
+        }
     }
     // NFS may report a failed write only now.
     for (int each = 0; each < count; each++) checked(close(outputs[each].file), outputs[each].path);

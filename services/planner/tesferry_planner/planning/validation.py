@@ -3,7 +3,7 @@
 import math
 import re
 
-from tesferry import limits
+from tesferry import backend_parameters, limits
 from tesferry.documents.findings import Findings
 from tesferry.documents.schema import enum_words
 from tesferry.errors import quoted
@@ -13,7 +13,6 @@ from tesferry.v1.task_pb2 import Executor, Resources, Task
 
 _TASK_ID = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.TASK_ID_CHARS - 1}}}")
 _ENV_NAME = re.compile(r"[ -<>-~]+")
-_POLICY_KEY = "missing_outputs"
 
 
 def check_size(task: Task, findings: Findings) -> None:
@@ -46,6 +45,7 @@ def check_fields(task: Task, findings: Findings) -> None:
             findings.refuse(f"resources.{name}", "must be a finite number that is not negative.")
     for index, executor in enumerate(task.executors):
         _check_executor(f"executors[{index}]", executor, findings)
+    _check_parameters(task, findings)
 
 
 def chosen_policy(resources: Resources, findings: Findings) -> MissingOutputs.ValueType:
@@ -53,21 +53,23 @@ def chosen_policy(resources: Resources, findings: Findings) -> MissingOutputs.Va
     words = enum_words(MissingOutputs.DESCRIPTOR)
     policy = MissingOutputs.MISSING_OUTPUTS_UNSPECIFIED
     for key, value in sorted(resources.backend_parameters.items()):
-        field = f"resources.backend_parameters.{quoted(key)[1:-1]}"
-        if key.lower() != _POLICY_KEY:
-            if resources.backend_parameters_strict:
-                findings.refuse(
-                    field,
-                    f"is not supported; only {_POLICY_KEY} is. Remove it, or unset "
-                    "backend_parameters_strict.",
-                )
-            else:
-                findings.warn(field, f"is ignored; only {_POLICY_KEY} is supported.")
-        elif value.lower() in words:
+        if key.lower() != backend_parameters.MISSING_OUTPUTS:
+            continue
+        if value.lower() in words:
             policy = MissingOutputs.ValueType(words[value.lower()])
         else:
+            field = f"{backend_parameters.PARAMETERS_FIELD}.{key}"
             findings.refuse(field, f"must be one of {', '.join(words)}.")
     return policy
+
+
+def _check_parameters(task: Task, findings: Findings) -> None:
+    backend_parameters.read_placement(task, findings)
+    known = f"only {', '.join(backend_parameters.NAMES)} are supported"
+    for key in sorted(task.resources.backend_parameters):
+        if key.lower() not in backend_parameters.NAMES:
+            field = f"{backend_parameters.PARAMETERS_FIELD}.{quoted(key)[1:-1]}"
+            backend_parameters.report_unhonoured(task, field, known, findings)
 
 
 def _check_bulk(task: Task, findings: Findings) -> None:

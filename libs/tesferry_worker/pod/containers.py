@@ -1,0 +1,174 @@
+"""Following an executor's container to its end, whichever Pod it is in.
+
+Only Kubernetes' status of the container says that an executor has ended, and with what code.
+"""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+
+from tesferry import CanceledError, CancelToken, TesferryError
+from tesferry.errors import quoted
+from tesferry.v1.task_pb2 import ExecutorLog, Task
+from tesferry_kube import pods
+from tesferry_kube.api import Object
+from tesferry_kube.manifests import Manifests
+from tesferry_worker import task_log
+from tesferry_worker.pod import launch
+from tesferry_worker.pod.record_writer import RecordWriter
+from tesferry_worker.runtimes.interface import ExecutorCanceledError, Step
+
+_STARTING_WATCH_SECONDS = 5
+_RUNNING_WATCH_SECONDS = 45
+
+
+class ContainerRuntime(ABC):
+    name = "kubernetes"
+    can_bind = True
+    notice = "The kubernetes runtime runs each image in a container of its own."
+
+    def __init__(self, writer: RecordWriter, manifests: Manifests, task: Task) -> None:
+        self._writer = writer
+        self._record = writer.record
+        self._api = writer.record.api
+        self._manifests = manifests
+        self._task = task
+
+    def run(self, step: Step) -> ExecutorLog:
+        """An executor that an earlier worker began is adopted, and never started again."""
+        log = ExecutorLog()
+        try:
+            if not step.was_begun:
+                self._start(step)
+                log.start_time = _whole_seconds(datetime.now(UTC))
+            self._note_exit(step, self._await_end(step, log), log)
+        except CanceledError:
+            raise ExecutorCanceledError(self._stopped(step, log)) from None
+        except TesferryError:
+            if self._stopped(step, log).stdout or log.stderr:
+                self._task.logs[-1].logs.append(log)
+            raise
+        log.stdout, log.stderr = self._directory(step).tails(step)
+        return log
+
+    @abstractmethod
+    def remove_executors(self) -> None:
+        """Return once no executor that has begun can write to the workspace."""
+
+    @abstractmethod
+    def _start(self, step: Step) -> None:
+        """Mark the executor as begun, and have it start."""
+
+    @abstractmethod
+    def _stop(self, step: Step) -> None:
+        """Stop an executor that may be running, and wait for that."""
+
+    @abstractmethod
+    def _place(self, step: Step) -> tuple[str, str]:
+        """The names of the executor's Pod and container."""
+
+    @abstractmethod
+    def _directory(self, step: Step) -> launch.LaunchDirectory: ...
+
+    def _as_own_pod(self, step: Step, pod: Object, since: datetime) -> Object:
+        """The Pod as it bears on the start of this executor, which was due at `since`."""
+        return pod
+
+    def _await_end(self, step: Step, log: ExecutorLog) -> Object:
+        """The container's final state. It sets the log's start time."""
+        pod_name, container = self._place(step)
+        clock, since = pods.StartClock(self._record.head), datetime.now(UTC)
+        stop, is_running = CancelToken(), False
+
+        def changes() -> Iterator[Object | None]:
+            slow_from = time.monotonic() + _STARTING_WATCH_SECONDS
+            for pod in self._api.follow("Pod", pod_name, _STARTING_WATCH_SECONDS, stop):
+                yield pod
+                if is_running and time.monotonic() > slow_from:
+                    break
+            yield from self._api.follow("Pod", pod_name, _RUNNING_WATCH_SECONDS, stop)
+
+        with step.cancel.on_cancel(stop.cancel), ExitStack() as alarms:
+            try:
+                for found in changes():
+                    pod = self._undisturbed(step, found)
+                    state = pods.container_state(pod, container)
+                    if started := state.get("running") or state.get("terminated"):
+                        # A launcher's container may be older than its command.
+                        log.start_time = max(log.start_time, started.get("startedAt") or "")
+                    if "terminated" in state:
+                        return dict(state["terminated"])
+                    if not started:
+                        self._keep_waiting(step, self._as_own_pod(step, pod, since), clock, since)
+                    elif not is_running:
+                        is_running = True
+                        self._set_alarm(log, stop, alarms)
+                        self._writer.show_running(f"{step.field} is running")
+            except CanceledError:
+                step.cancel.check()
+        raise self._out_of_time(step)
+
+    def _undisturbed(self, step: Step, pod: Object | None) -> Object:
+        """An executor that the cluster interfered with has no result, whatever its exit code."""
+        if pod is None or not self._record.owns(pod):
+            if step.was_begun:
+                raise step.lost()
+            raise step.refusal("was stopped by the cluster: its Pod was deleted.")
+        if cause := pods.disruption(pod):
+            self._writer.interruption = pods.interruption(pod)
+            raise step.refusal(f"was stopped by the cluster: {cause}.")
+        return pod
+
+    def _keep_waiting(
+        self, step: Step, pod: Object, clock: pods.StartClock, since: datetime
+    ) -> None:
+        if not pods.is_live(pod) or clock.is_overdue(pod, since):
+            raise step.refusal(f"could not start: {pods.explain(self._api, pod)}.")
+        if trouble := pods.trouble(pod):
+            self._writer.show_waiting(step, trouble, is_queued=pods.is_queued(pod))
+
+    def _set_alarm(self, log: ExecutorLog, stop: CancelToken, alarms: ExitStack) -> None:
+        """Cancel `stop` once this executor and the earlier ones have used up the wall time."""
+        if limit := self._manifests.placement.wall_time:
+            used = sum(map(_duration, self._task.logs[-1].logs), pods.age(log.start_time))
+            alarm = threading.Timer((limit - used).total_seconds(), stop.cancel)
+            alarm.daemon = True
+            alarm.start()
+            alarms.callback(alarm.cancel)
+
+    def _out_of_time(self, step: Step) -> TesferryError:
+        placement = self._manifests.placement
+        return step.refusal(
+            f"was stopped, because the executors had run for their wall time of "
+            f"{placement.wall_time}. Raise {placement.sources['wall_time']}."
+        )
+
+    def _note_exit(self, step: Step, ended: Object, log: ExecutorLog) -> None:
+        if ended.get("reason") not in ("Completed", "Error", "OOMKilled"):
+            raise step.refusal(f"could not run: {pods.cause(ended)}.")
+        if complaint := launch.complaint(ended):
+            raise step.refusal(f"its stdin, stdout or stderr failed: {quoted(complaint)}.")
+        if ended["reason"] == "OOMKilled":
+            advice = "ran out of memory (OOMKilled). Ask for more with resources.ram_gb."
+            task_log.add_system_logs(self._task, [f"{step.field}: {advice}"])
+        log.exit_code = ended["exitCode"]
+        log.end_time = max(log.start_time, ended.get("finishedAt") or "")
+
+    def _stopped(self, step: Step, log: ExecutorLog) -> ExecutorLog:
+        """Stop an executor that has no exit code of its own, and log what it had written."""
+        self._stop(step)
+        log.end_time = task_log.now()
+        log.stdout, log.stderr = self._directory(step).tails(step)
+        return log
+
+
+def _whole_seconds(moment: datetime) -> str:
+    """As Kubernetes writes a time. Such texts sort as their times do."""
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _duration(log: ExecutorLog) -> timedelta:
+    return datetime.fromisoformat(log.end_time) - datetime.fromisoformat(log.start_time)

@@ -1,0 +1,120 @@
+"""The single layout's runtimes: executors are containers of the worker's Pod, each behind a gate.
+
+The `stage` init container opens the first gate and exits, and the `worker` container adopts that
+executor. So the executor does not wait for a second Python to start.
+"""
+
+import time
+from dataclasses import replace
+from datetime import datetime
+
+from tesferry.v1.task_pb2 import ExecutorLog, Task
+from tesferry_kube import pods
+from tesferry_kube.api import Object
+from tesferry_kube.manifests import Manifests, launch_directory
+from tesferry_kube.single_pod import executor_container
+from tesferry_worker.pod.containers import ContainerRuntime
+from tesferry_worker.pod.launch import LaunchDirectory
+from tesferry_worker.pod.record_writer import RecordWriter
+from tesferry_worker.runtimes.interface import Step
+
+# The launcher kills its command 10 s after asking it to stop, and the kubelet must then say so.
+_STOP_SECONDS = 30
+
+
+class StagedError(Exception):
+    """Not a fault: the init container has done its part, and the Pod's containers may start."""
+
+
+class StagingRuntime:
+    """For the init container, in whose time no executor of this Pod can be running."""
+
+    name, can_bind, notice = ContainerRuntime.name, True, ContainerRuntime.notice
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def run(self, step: Step) -> ExecutorLog:
+        if step.was_begun:
+            raise step.lost()
+        for index, executor in enumerate(self._task.executors):
+            _directory(index).prepare(replace(step, index=index, executor=executor), gated=True)
+        step.mark_begun()
+        _directory(step.index).open_gate()
+        raise StagedError
+
+    def remove_executors(self) -> None:
+        """Those of an earlier Pod ended with it."""
+
+
+class GatedRuntime(ContainerRuntime):
+    """For the worker container. When its process ends, so does every launcher."""
+
+    def __init__(self, writer: RecordWriter, manifests: Manifests, task: Task) -> None:
+        super().__init__(writer, manifests, task)
+        self._leases = [_directory(index).take_lease() for index in range(len(task.executors))]
+        self._first = writer.executors_begun - 1
+        self._pod: Object = {"status": {}}
+
+    @property
+    def leaves_workspace_alone(self) -> bool:
+        """Whether nothing can write there: no executor, nor the kubelet, which makes subPaths."""
+        states = [self._state(index) for index in range(len(self._leases))]
+        begun = states[self._first : self._writer.executors_begun]
+        return all("terminated" in state for state in begun) and all(
+            state.keys() & {"running", "terminated"} for state in states
+        )
+
+    @property
+    def will_succeed(self) -> bool:
+        """Whether every executor's container has exited with 0."""
+        states = map(self._state, range(len(self._leases)))
+        return all(state.get("terminated", {}).get("exitCode") == 0 for state in states)
+
+    def remove_executors(self) -> None:
+        """`run` has seen the end of each one that began, and the other gates stay shut."""
+
+    def _start(self, step: Step) -> None:
+        step.mark_begun()
+        _directory(step.index).open_gate()
+
+    def _stop(self, step: Step) -> None:
+        """An executor that resists is killed with its Pod, which a planner deletes."""
+        for lease in filter(None, self._leases):
+            lease.close()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for pod in self._api.follow("Pod", self._writer.worker, every=5):
+            self._pod = pod or {"status": {}}
+            if "running" not in self._state(step.index) or time.monotonic() > deadline:
+                return
+
+    def _place(self, step: Step) -> tuple[str, str]:
+        return self._writer.worker, executor_container(step.index)
+
+    def _directory(self, step: Step) -> LaunchDirectory:
+        return _directory(step.index)
+
+    def _undisturbed(self, step: Step, pod: Object | None) -> Object:
+        self._pod = super()._undisturbed(step, pod)
+        return self._pod
+
+    def _note_exit(self, step: Step, ended: Object, log: ExecutorLog) -> None:
+        super()._note_exit(step, ended, log)
+        if not _directory(step.index).has_passed_gate():
+            raise step.refusal(
+                f"could not run: its container had ended before its turn ({pods.cause(ended)})."
+            )
+
+    def _as_own_pod(self, step: Step, pod: Object, since: datetime) -> Object:
+        """Without the other containers: a later executor's image is no trouble of this one's."""
+        name = executor_container(step.index)
+        status = {"name": name, "state": self._state(step.index)}
+        metadata = {"uid": pod["metadata"]["uid"], "creationTimestamp": since.isoformat()}
+        return {"kind": "Pod", "metadata": metadata, "status": {"containerStatuses": [status]}}
+
+    def _state(self, index: int) -> Object:
+        return pods.container_state(self._pod, executor_container(index))
+
+
+def _directory(index: int) -> LaunchDirectory:
+    return LaunchDirectory(launch_directory(index))
