@@ -77,7 +77,9 @@ def task_volumes(task: Task, config: Config, findings: Findings) -> TaskVolumes:
     persistent = rendered("persistentVolumeTemplates", section.persistent_volume_templates)
     findings.check()
     filled = {"volumes": existing, "volumeMounts": mounts, "volumeClaimTemplates": templates}
-    storage = decode_storage(ParseDict(filled, StorageConfig()))
+    storage = decode_storage(
+        ParseDict(filled, StorageConfig(workspace_volume=section.workspace_volume))
+    )
 
     claims = {
         name: Claim(volume.field, volume.claim_name, volume.read_only)

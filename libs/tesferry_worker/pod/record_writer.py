@@ -13,6 +13,7 @@ from tesferry import CanceledError, ClusterError
 from tesferry.v1 import planner_pb2
 from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
+from tesferry.v1.transfer_pb2 import Progress
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_kube import records
 from tesferry_kube.records import Record
@@ -22,6 +23,7 @@ from tesferry_worker.observer import LogObserver, Phase
 from tesferry_worker.runtimes.interface import Step
 
 _SECONDS_BETWEEN_LISTS = 10
+_SECONDS_BETWEEN_CAUSES = 30
 # No executor mounts the top of this directory.
 _STAGED_CHECKPOINT = Path(LAUNCH_DIRECTORY, "checkpoint")
 
@@ -39,7 +41,7 @@ class RecordWriter(LogObserver):
         self.interruption = planner_pb2.INTERRUPTION_UNSPECIFIED
         """How the cluster took an executor's Pod away, for `finish` to record."""
         self._task = task
-        self._next_list = 0.0
+        self._next_list = self._next_cause = 0.0
 
     def claim(self, *, has_workspace: bool = True) -> str:
         """Take the task over, if it still needs a worker. Returns the one that had it, if any."""
@@ -86,6 +88,16 @@ class RecordWriter(LogObserver):
             head.executors_begun = index
 
         self._write(withdraw)
+
+    def copied(self, progress: Progress) -> None:
+        def describe(head: TaskHead) -> None:
+            head.status.detail = progress.waiting
+
+        super().copied(progress)
+        has_flipped = bool(progress.waiting) != bool(self.record.head.status.detail)
+        if has_flipped or (progress.waiting and time.monotonic() >= self._next_cause):
+            self._next_cause = time.monotonic() + _SECONDS_BETWEEN_CAUSES
+            self._show(describe)
 
     def verified(self, count: int, response: VerifyResponse) -> None:
         super().verified(count, response)
