@@ -108,6 +108,12 @@ class Cluster:
             "DELETE", f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         )
 
+    def kill_container(self, pod, name):
+        """Kill all of a container's processes on the first node, as cgroup v2's OOM killer does."""
+        (status,) = (each for each in pod["status"]["containerStatuses"] if each["name"] == name)
+        container = status["containerID"].partition("://")[2]
+        self.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--all", "--signal=KILL", container)
+
     def replicas(self, service):
         pods = self.objects("pods", f"tesferry/service={service}", "tesferry")
         return [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]

@@ -55,6 +55,10 @@ def ending(ended):
     return State.Name(ended.state), "\n".join(ended.logs[-1].system_logs)
 
 
+def stdouts(ended):
+    return [log.stdout for log in ended.logs[0].logs]
+
+
 def assert_complete(ended):
     assert ended.state == State.COMPLETE, ended.logs
 

@@ -1,4 +1,4 @@
-"""What a task sees and leaves on a real cluster."""
+"""What a task sees and leaves on a real cluster, in both layouts."""
 
 import base64
 import json
@@ -11,19 +11,26 @@ import yaml
 from tesferry import ClusterError, InvalidError, limits
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType, State
-from tests.k8s.harness import BARE, BUSYBOX, HERE, NON_ROOT
-from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task
+from tests.k8s.harness import BARE, BUSYBOX, HERE, NON_ROOT, eventually
+from tests.k8s.lab import (
+    assert_complete,
+    ending,
+    in_both_layouts,
+    local_config,
+    publishing,
+    shell,
+    stdouts,
+    task,
+)
 from tests.support.services import task_of
 
 GENOME = {"url": "s3://analysis-data/genomes/genome.fa", "path": "/inputs/genome.fa"}
 
 
-def stdouts(ended):
-    return [log.stdout for log in ended.logs[0].logs]
-
-
-def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab):
-    url = lab.bucket.put("results/example/genome.fa", b">old!\nTTTT\n")
+@in_both_layouts
+def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab, layout):
+    name = f"example-{layout}"
+    url = lab.bucket.put(f"results/{name}/genome.fa", b">old!\nTTTT\n")
     cat = {
         "image": BUSYBOX,
         "command": ["cat", "/inputs/genome.fa"],
@@ -34,19 +41,20 @@ def test_the_example_goes_from_a_mounted_read_to_a_verified_mounted_write(lab):
     document["GenericS3"][0] |= lab.bucket.entry()
     for key in ("WorkerImage", "WorkerPodTemplate"):
         document["Kubernetes"][key] = local_config()["Kubernetes"][key]
-    lab.submit(task("example", cat, inputs=[GENOME], outputs=outputs), document)
+    document["Kubernetes"]["Layout"] = layout
+    lab.submit(task(name, cat, inputs=[GENOME], outputs=outputs), document)
 
-    status = lab.reach_verification("example")
+    status = lab.reach_verification(name)
     assert (status.state, [file.url for file in status.waiting.files]) == (State.RUNNING, [url])
     with pytest.raises(ClusterError, match="has not ended"):
-        lab.client.release("example")
-    assert (lab.folder("example") / "outputs/genome.fa").exists()
-    assert not lab.client.get("example").logs[0].outputs
+        lab.client.release(name)
+    assert (lab.folder(name) / "outputs/genome.fa").exists()
+    assert not lab.client.get(name).logs[0].outputs
 
-    lab.cluster.export("example")
-    ended = lab.finish("example")
+    lab.cluster.export(name)
+    ended = lab.finish(name)
     assert_complete(ended)
-    assert lab.bucket.get("results/example/genome.fa") == b">chr1\nACGT\n"
+    assert lab.bucket.get(f"results/{name}/genome.fa") == b">chr1\nACGT\n"
     assert [(file.url, file.size_bytes) for file in ended.logs[0].outputs] == [(url, 11)]
     assert ended.inputs[0].type == FileType.FILE
     assert stdouts(ended) == [">chr1\nACGT\n"]
@@ -76,11 +84,13 @@ def test_a_running_job_follows_its_plan_after_the_config_map_changed(lab):
         set_config({"config.yaml": json.dumps(local_config())})
 
 
-def test_a_root_and_a_non_root_executor_share_files_of_any_mode(lab):
+@in_both_layouts
+def test_a_root_and_a_non_root_executor_share_files_of_any_mode(lab, layout):
+    name = f"two-users-{layout}"
     private = "umask 077; mkdir /out/d; cat /shared/note /top.txt > /out/d/secret; chmod 500 /out/d"
     ended = lab.run(
         task(
-            "two-users",
+            name,
             shell("id -u; echo from root > /shared/note; chmod +t /shared"),
             shell(f"id -u; {private}; ls /opt/tesferry; stat -c %a /out/d/secret", NON_ROOT),
             inputs=[
@@ -88,48 +98,55 @@ def test_a_root_and_a_non_root_executor_share_files_of_any_mode(lab):
                 {"path": "/opt/tesferry/beside.txt", "content": "x"},
             ],
             volumes=["/shared"],
-            outputs=[{"path": "/out", "url": lab.bucket.url("two-users"), "type": "DIRECTORY"}],
-        )
+            outputs=[{"path": "/out", "url": lab.bucket.url(name), "type": "DIRECTORY"}],
+        ),
+        local_config(Layout=layout),
     )
     assert_complete(ended)
     first, second = map(str.split, stdouts(ended))
     assert (first, second[0], second[-1]) == (["0"], "65532", "600")
     assert {"beside.txt", "pyvenv.cfg"} <= set(second)
-    assert lab.bucket.get("two-users/d/secret") == b"from root\nat the top\n"
+    assert lab.bucket.get(f"{name}/d/secret") == b"from root\nat the top\n"
 
 
-def test_streams_and_exit_codes_need_no_shell_in_the_image(lab):
+@in_both_layouts
+def test_streams_and_exit_codes_need_no_shell_in_the_image(lab, layout):
+    name = f"streams-{layout}"
     cat = {"image": BARE, "command": ["/cat", "-", "/absent"], "stdin": "/in.txt"}
     ended = lab.run(
         task(
-            "streams",
+            name,
             cat | {"stderr": "/logs/err", "ignore_error": True},
             {"image": BARE, "command": ["sh"], "ignore_error": True},
             shell("pwd; seq 20000 >&2; exit 3", workdir="/work"),
             shell("echo never"),
             inputs=[{"path": "/in.txt", "content": "fed"}],
-            outputs=[{"path": "/logs/err", "url": lab.bucket.url("streams")}],
-        )
+            outputs=[{"path": "/logs/err", "url": lab.bucket.url(name)}],
+        ),
+        local_config(Layout=layout),
     )
     assert ended.state == State.EXECUTOR_ERROR
     fed, missing, failed = ended.logs[0].logs
     assert (fed.exit_code, fed.stdout) == (1, "fed")
     assert "/absent" in fed.stderr
-    assert lab.bucket.get("streams").decode() == fed.stderr
+    assert lab.bucket.get(name).decode() == fed.stderr
     assert (missing.exit_code, missing.stderr) == (127, "launcher: sh: No such file or directory\n")
     assert (failed.exit_code, failed.stdout, len(failed.stderr)) == (3, "/work\n", 10 * 1024)
     assert failed.stderr.endswith("19999\n20000\n")
 
 
-def test_streams_survive_being_reopened_and_a_bad_one_fails_the_task(lab):
+@in_both_layouts
+def test_streams_survive_being_reopened_and_a_bad_one_fails_the_task(lab, layout):
+    name = f"reopened-{layout}"
     script = "echo one; echo two > /dev/stdout; echo three > /dev/stderr; sleep 1000 &"
     ended = lab.run(
         task(
-            "reopened",
+            name,
             shell(script, NON_ROOT, stdout="/logs/both", stderr="/logs/both"),
             shell("cat /logs/both; kill -9 $$", ignore_error=True),
             shell("true", stdin="/logs/absent"),
-        )
+        ),
+        local_config(Layout=layout),
     )
     state, logs = ending(ended)
     assert stdouts(ended) == ["one\ntwo\nthree\n"] * 2
@@ -138,17 +155,19 @@ def test_streams_survive_being_reopened_and_a_bad_one_fails_the_task(lab):
     assert "/logs/absent: No such file" in logs
 
 
-def test_task_text_reaches_the_command_unexpanded(lab):
+@in_both_layouts
+def test_task_text_reaches_the_command_unexpanded(lab, layout):
     words = ["$(TES_WORK_DIR)", "$$(A)", "$$", "{{.TaskId}}", "", "two\nlines"]
     env = {"A": "$(TES_WORK_DIR)", "odd.name": "é $$"}
     ended = lab.run(
         task(
-            "Odd_Id." + "X" * 121,
+            f"Odd_Id.{layout}".ljust(128, "X"),
             {"image": BUSYBOX, "command": ["printf", "%s|", *words]},
             {"image": BUSYBOX, "command": ["env"], "env": env},
             {"image": BUSYBOX, "command": ["cat", "/$(A): b/{{.TaskId}}"]},
             inputs=[{"path": "/$(A): b/{{.TaskId}}", "content": "literal"}],
-        )
+        ),
+        local_config(Layout=layout),
     )
     assert_complete(ended)
     printed, environment, content = stdouts(ended)
@@ -179,22 +198,26 @@ def test_an_executor_gets_only_its_mounts_and_resources_on_the_workers_node(lab)
     assert mounted == {"/", "/data", "/inputs/genome.fa", "/.tesferry"}
 
 
-def test_bound_inputs_are_read_only_views_and_are_not_copied(lab):
-    document = local_config()
+@in_both_layouts
+def test_bound_inputs_are_read_only_views_and_are_not_copied(lab, layout):
+    name = f"bind-{layout}"
+    document = local_config(Layout=layout)
     document["GenericS3"][0]["MountedRead"]["Stage"] = "bind"
     index = {"url": "s3://analysis-data/genomes/index", "path": "/data/index", "type": "DIRECTORY"}
     script = """cat /inputs/genome.fa /data/index/part-1; ls /inputs; touch /data/index/new
         grep -c -E ' /(inputs/genome.fa|data/index) ro,' /proc/self/mountinfo
         until [ -e /data/go ]; do sleep 0.2; done"""
-    lab.submit(task("bind", shell(script), inputs=[GENOME, index], volumes=["/data"]), document)
-    lab.reach_executor("bind")
+    lab.submit(task(name, shell(script), inputs=[GENOME, index], volumes=["/data"]), document)
+    lab.reach_executor(name)
     copies = [
-        path for path in lab.folder("bind").rglob("*") if path.is_file() and path.stat().st_size
+        path for path in lab.folder(name).rglob("*") if path.is_file() and path.stat().st_size
     ]
-    assert {path.parent.parent.name for path in copies} == {".tesferry"}
+    assert {path.parent.parent.name for path in copies} == (
+        {".tesferry"} if layout == "split" else set()
+    )
 
-    (lab.folder("bind") / "data/go").touch()
-    ended = lab.finish("bind")
+    (lab.folder(name) / "data/go").touch()
+    ended = lab.finish(name)
     assert_complete(ended)
     assert stdouts(ended) == [">chr1\nACGT\nindexed\ngenome.fa\n2\n"]
     assert "Read-only file system" in ended.logs[0].logs[0].stderr
@@ -252,9 +275,74 @@ def test_a_task_that_no_pod_could_run_is_refused(lab, executors, field):
     assert lab.owned("no-pod") == []
 
 
-def test_a_missing_input_fails_the_task_before_any_executor(lab):
+@in_both_layouts
+def test_a_missing_input_fails_the_task_before_any_executor(lab, layout):
+    name = f"no-input-{layout}"
     absent = {"url": "s3://analysis-data/genomes/absent.fa", "path": "/inputs/absent.fa"}
-    ended = lab.run(task("no-input", inputs=[absent]))
+    ended = lab.run(task(name, inputs=[absent]), local_config(Layout=layout))
     state, logs = ending(ended)
     assert (state, stdouts(ended)) == ("SYSTEM_ERROR", [])
     assert "absent.fa" in logs
+
+
+@in_both_layouts
+def test_an_executor_begins_only_once_all_of_the_one_before_has_ended(lab, layout):
+    first = "(while :; do echo late >> /v/log; sleep 0.1; done) & echo 1 > /v/order; sleep 1"
+    second = "wc -l < /v/log; sleep 1; wc -l < /v/log; echo 2 >> /v/order; rmdir /v/w; mkdir /v/w"
+    third = shell("touch here; cat /v/order; ls /v/w", workdir="/v/w")
+    submitted = task(f"order-{layout}", shell(first), shell(second), third, volumes=["/v"])
+    ended = lab.run(submitted, local_config(Layout=layout))
+    assert_complete(ended)
+    before, after = stdouts(ended)[1].split()
+    assert (before, stdouts(ended)[2]) == (after, "1\n2\nhere\n")
+    times = [time for log in ended.logs[0].logs for time in (log.start_time, log.end_time)]
+    assert times == sorted(times)
+
+
+@in_both_layouts
+def test_outputs_are_published_after_an_executors_whole_container_was_killed(lab, layout):
+    name = f"killed-{layout}"
+    script = "echo partial > /out/log; echo last words; touch /out/ready; sleep 1000"
+    outputs = [{"path": "/out/log", "url": lab.bucket.url(name)}]
+    submitted = task(name, shell(script), shell("echo never"), outputs=outputs)
+    lab.submit(submitted, local_config(Layout=layout))
+    pod = lab.reach_executor(name)
+    eventually((lab.folder(name) / "out/ready").exists)
+    lab.cluster.kill_container(pod, "executor" if layout == "split" else "executor-0")
+    ended = lab.finish(name)
+    assert ended.state == State.EXECUTOR_ERROR, ended.logs
+    assert [(log.exit_code, log.stdout) for log in ended.logs[0].logs] == [(137, "last words\n")]
+    assert lab.bucket.get(name) == b"partial\n"
+
+
+@in_both_layouts
+def test_cancel_stops_an_executor_that_ignores_sigterm_and_starts_no_other(lab, layout):
+    name = f"stubborn-{layout}"
+    stubborn = shell("trap '' TERM; echo started; touch /v/ready; sleep 1000")
+    submitted = task(name, stubborn, shell("echo never"), volumes=["/v"])
+    lab.submit(submitted, local_config(Layout=layout))
+    lab.reach_executor(name)
+    eventually((lab.folder(name) / "v/ready").exists)
+    lab.client.cancel(name)
+    ended = lab.finish(name)
+    assert (ended.state, stdouts(ended)) == (State.CANCELED, ["started\n"])
+
+
+@in_both_layouts
+def test_the_wall_time_stops_an_executor_even_if_it_then_exits_with_zero(lab, layout):
+    polite = shell("trap 'exit 0' TERM; echo started; sleep 1000 & wait", ignore_error=True)
+    submitted = task(f"slow-{layout}", polite, tags={"wall_time": "3s"})
+    ended = lab.run(submitted, local_config(Layout=layout))
+    state, logs = ending(ended)
+    assert (state, stdouts(ended)) == ("SYSTEM_ERROR", ["started\n"])
+    assert "wall time of 0:00:03. Raise tags.wall_time" in logs
+
+
+@in_both_layouts
+def test_an_image_that_cannot_be_had_fails_the_task_when_its_turn_comes(lab, layout):
+    submitted = task(f"bad-image-{layout}", shell("echo first"), shell("true", "Not/An:Image:"))
+    ended = lab.run(submitted, local_config(Layout=layout))
+    state, logs = ending(ended)
+    assert (state, stdouts(ended)) == ("SYSTEM_ERROR", ["first\n"])
+    assert "executors[1]: could not start" in logs
+    assert "InvalidImageName" in logs

@@ -1,0 +1,54 @@
+"""What only the split layout has: executors that wait, and that outlive their worker."""
+
+from tesferry.v1.task_pb2 import State
+from tests.k8s.harness import TASKS, eventually, manifest
+from tests.k8s.lab import assert_complete, ending, local_config, shell, stdouts, task
+
+
+def under_quota(lab, name, pods):
+    """A config whose executors, and no other Pods, count against a quota of that many."""
+    scope = {"scopeName": "PriorityClass", "operator": "In", "values": [name]}
+    spec = {"hard": {"pods": pods}, "scopeSelector": {"matchExpressions": [scope]}}
+    lab.cluster.apply(
+        manifest("PriorityClass", name, "scheduling.k8s.io/v1", value=0),
+        manifest("ResourceQuota", name, spec=spec),
+    )
+    path = f"/api/v1/namespaces/{TASKS}/resourcequotas/{name}"
+    eventually(
+        lambda: lab.cluster.request("GET", path).json()["status"].get("hard") == spec["hard"]
+    )
+    return {"ExecutorPodTemplate": {"spec": {"priorityClassName": name}}}
+
+
+def test_a_replacement_worker_adopts_a_running_executor(lab):
+    script = "echo ran >> /out/runs; until [ -e /out/go ]; do sleep 0.2; done; echo adopted"
+    output = {"path": "/out/runs", "url": lab.bucket.url("adopted")}
+    lab.submit(task("adopted", shell(script), shell("echo next"), outputs=[output]))
+    executor = lab.reach_executor("adopted")
+    lab.lose_worker("adopted")
+    eventually(lambda: "took over" in ending(lab.client.get("adopted"))[1])
+    assert lab.pod("adopted", "executor")["metadata"]["uid"] == executor["metadata"]["uid"]
+    (lab.folder("adopted") / "out/go").touch()
+    ended = lab.finish("adopted")
+    assert_complete(ended)
+    assert (stdouts(ended), lab.bucket.get("adopted")) == (["adopted\n", "next\n"], b"ran\n")
+
+
+def test_an_executor_waits_for_quota_and_so_does_its_workers_replacement(lab):
+    lab.submit(task("patient", shell("echo ran")), local_config(**under_quota(lab, "patient", "0")))
+    status = lab.reach("patient", lambda status: "exceeded quota: patient" in status.detail)
+    assert status.state == State.QUEUED
+    lab.lose_worker("patient")
+    under_quota(lab, "patient", "1")
+    ended = lab.finish("patient")
+    assert_complete(ended)
+    assert stdouts(ended) == ["ran\n"]
+
+
+def test_an_executor_waits_for_a_node_as_long_as_the_queue_timeout(lab):
+    submitted = task("too-large", resources={"cpu_cores": 999})
+    lab.submit(submitted, local_config(QueueTimeout="20s"))
+    status = lab.reach("too-large", lambda status: "executors[0] waits" in status.detail)
+    assert (status.state, "Insufficient cpu" in status.detail) == (State.QUEUED, True)
+    state, logs = ending(lab.finish("too-large"))
+    assert (state, "Insufficient cpu" in logs) == ("SYSTEM_ERROR", True)
