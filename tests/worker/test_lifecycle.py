@@ -172,3 +172,20 @@ def test_a_token_ends_the_wait_for_a_service_that_is_down(tmp_path):
         token.cancel()
         with pytest.raises(CanceledError):
             removal.result(30)
+
+
+def test_a_placement_that_the_runtime_cannot_honour_is_a_warning_unless_strict(client, tmp_path):
+    resources = {"zones": ["a"], "preemptible": True, "backend_parameters": {"gpu_count": "1"}}
+    ended = run(client, task_of(resources=resources, tags={"wall_time": "1h"}), tmp_path / "w")
+    assert ended.state == State.COMPLETE
+    assert {line.partition(": is ignored")[0] for line in ended.logs[0].system_logs} == {
+        "resources.zones",
+        "resources.preemptible",
+        "resources.backend_parameters.gpu_count",
+        "tags.wall_time",
+    }
+
+    strict = task_of(resources=resources | {"backend_parameters_strict": True})
+    ended = run(client, strict, tmp_path / "w")
+    assert (ended.state, len(ended.logs[0].logs)) == (State.SYSTEM_ERROR, 0)
+    assert "gpu_count: cannot be honoured" in ended.logs[0].system_logs[0]
