@@ -55,6 +55,7 @@ def test_only_inputs_on_a_bind_route_are_bound(plan, stage, url):
         ({"volumes": ["/ref/g/tmp"]}, "at or below"),
         ({"inputs": [GENOME, source("/ref/g/extra")]}, "at or below"),
         ({"inputs": [GENOME, source("/ref", type="DIRECTORY")]}, "inside another input"),
+        ({"inputs": [GENOME, source("/ref/g", "s3://other/d/")]}, "merged with another"),
         ({"config": config(subPathExpr="$(POD)")}, "subPathExpr"),
     ],
 )

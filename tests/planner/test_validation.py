@@ -220,3 +220,17 @@ def test_problems_and_warnings_are_bounded(plan):
         plan_task(task_of(volumes=["relative"] * 500), Config())
     warnings = plan(inputs=[source("/a")] * 501).warnings
     assert (len(warnings), warnings[-1]) == (101, "there are 400 more warnings.")
+
+
+@pytest.mark.parametrize("second", [{"type": "DIRECTORY"}, {}, {"url": "s3://lab/2/"}])
+def test_directory_inputs_may_share_a_path(plan, second):
+    first = source("/in/d", "s3://lab/1", type="DIRECTORY")
+    planned = plan(inputs=[first, {"path": "/in/d/", "url": "s3://lab/2"} | second, first])
+    assert [entry.index for entry in planned.inputs] == [0, 1]
+    assert [mount.path for mount in planned.mounts] == ["/in/d"]
+
+
+@pytest.mark.parametrize("second", [{"type": "FILE"}, {"content": "x"}, {"url": "http://h/d/"}])
+def test_a_file_may_not_share_a_directorys_path(refusal, second):
+    inputs = [source("/in/d", "s3://lab/1/"), {"path": "/in/d", "url": "s3://lab/2"} | second]
+    assert set(refusal(inputs=inputs)) == {"inputs[1].path"}

@@ -75,7 +75,7 @@ def ftp_server(directory, *, users=None, without=(), most_connections=0, rule=la
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # About anonymous writers.
         for name, password in (users or {"anonymous": ""}).items():
-            authorizer.add_user(name, password, str(directory), perm="elradfmw")
+            authorizer.add_user(name, password, str(directory), perm="elradfmwMT")
     commands = {name: how for name, how in FTPHandler.proto_cmds.items() if name not in without}
     settings = {"record": record, "authorizer": authorizer, "proto_cmds": commands}
     server = FTPServer(("127.0.0.1", 0), type("Session", (_Session,), settings), ioloop=IOLoop())

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from tesferry.v1.task_pb2 import FileType
-from tests.support.ferry import reasons, write_tree
+from tests.support.ferry import read_tree, reasons, write_tree
 
 
 def mode_of(path):
@@ -214,3 +214,38 @@ def test_cromwells_commands_can_make_their_own_directories(shared):
     ).check()
 
     assert os.listdir(shared.workspace / "cromwell-executions/call/execution") == ["script"]
+
+
+def test_directories_at_one_path_are_merged(shared, mount):
+    write_tree(mount, {"one/a": b"a", "one/sub/x": b"x", "two/b": b"b", "two/sub/y": b"y"})
+
+    staging = shared.stage(
+        {"url": "/shared/one", "path": "/in", "type": "DIRECTORY"},
+        {"url": "/shared/two/", "path": "/in"},
+    ).check()
+
+    assert shared.files() == {"in/a": b"a", "in/b": b"b", "in/sub/x": b"x", "in/sub/y": b"y"}
+    assert (staging.types, staging.warnings) == ({"/in": FileType.DIRECTORY}, [])
+
+
+@pytest.mark.parametrize("second", ["two/a", "two/a/inner", "two"])
+def test_merged_directories_may_not_both_give_one_name(shared, mount, second):
+    write_tree(mount, {"one/a": b"1", second: b"2"})
+    inputs = [{"url": f"/shared/{d}", "path": "/in", "type": "DIRECTORY"} for d in ("one", "two")]
+
+    found = set(reasons(shared.stage(*inputs)))
+
+    assert found
+    assert found <= {"CONFLICT", "WRONG_KIND"}
+
+
+def test_another_tasks_temporary_files_are_skipped(place, start):
+    kept = {"a": b"1", "x.tesferry-1": b"2", ".tesferry-dir/b": b"3"}
+    files = kept | {".tesferry-0123-4": b"half", "sub/.tesferry-0123-5": b"half"}
+    place.put({f"d/{name}": content for name, content in files.items()})
+    services = start(place.config)
+
+    services.stage({"url": place.url("d/.tesferry-0123-4"), "path": "/named"}).check()
+    if place.lists:
+        services.stage({"url": place.url("d"), "path": "/in", "type": "DIRECTORY"}).check()
+        assert read_tree(services.workspace / "in") == kept

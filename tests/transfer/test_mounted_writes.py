@@ -252,3 +252,20 @@ def test_an_older_object_of_the_same_size_is_outwaited_on_a_real_driver(start, l
 
     assert verification.complete
     assert bucket.contents() == {"results/f": b"NEW"}
+
+
+@pytest.mark.parametrize("older", [{}, {"run/f": b"older"}])
+def test_a_canceled_direct_write_never_destroys_an_older_file(start, lab, mount, output, older):
+    slow = {"Transfer": {"BandwidthMiB": 0.01}}
+    services = start(mounted_config(lab, write=mount, Publish="direct") | slow)
+    services.make({"/out/f": b"n" * 17 * MIB})
+    write_tree(mount, older)
+
+    def give_up(response):
+        if response.progress.bytes_moved:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        services.client.publish(services.plan(outputs=[output]), services.workspace, watch=give_up)
+
+    wait_until(lambda: read_tree(mount) == dict.fromkeys(older, b"n" * 17 * MIB))

@@ -229,3 +229,26 @@ def test_a_link_that_wanders_up_and_down_is_given_up_on(shared):
     (failure,) = shared.publish({"path": "/o/link", "url": "/shared/f"}).failures
 
     assert "steps to resolve" in failure.message
+
+
+@pytest.mark.parametrize("output", [EVERYTHING, {"path": "/o/*", "path_prefix": "/o"}])
+@pytest.mark.parametrize("target", ["{secret}", "../../secret", "absent", "bad", "good/x", None])
+def test_where_missing_outputs_are_allowed_they_are_skipped_unread(
+    shared, mount, secret, output, target
+):
+    shared.make({"/o/good": b"1"})
+    (shared.workspace / "o/bin").mkdir()
+    (shared.workspace / "o/bin/python").symlink_to("/usr/bin/python3")
+    if target:
+        (shared.workspace / "o/bad").symlink_to(target.format(secret=secret))
+    else:
+        os.mkfifo(shared.workspace / "o/bad")
+
+    publication = shared.publish(
+        output | {"url": "/shared/r"}, resources={"backend_parameters": {"missing_outputs": "warn"}}
+    ).check()
+
+    named = sorted(warning.partition(" is skipped")[0] for warning in publication.warnings)
+    assert named == ['outputs[0]: "/o/bad"', 'outputs[0]: "/o/bin/python"']
+    assert (read_tree(mount), os.listdir(mount / "r/bin")) == ({"r/good": b"1"}, [])
+    assert shared.client.verify(publication.proof).complete

@@ -9,6 +9,7 @@ import errno
 import itertools
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from tesferry.v1.failure_pb2 import Reason
 OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _TRAVERSE = OPEN_DIRECTORY | getattr(os, "O_PATH", 0)
 _RECENT_DIRECTORIES = 4
+# A directory that is kept open may be moved or replaced, so its path is soon resolved again.
+_RECENT_SECONDS = 0.05
 _BEYOND_REACH = "leads outside the files that the task was given"
 
 
@@ -34,6 +37,24 @@ class Place:
     root: str
     path: str
     status: os.stat_result | None
+
+    def has_moved(self) -> bool:
+        """Whether the open directory is no longer the one that its path names.
+
+        The kernel follows links in that path, so the way back up to the root is checked too.
+        """
+        *above, _ = self.path.split("/")
+        try:
+            named = os.stat("/".join([self.root, *above]))
+            top = os.stat("/".join([".", *[".."] * len(above)]), dir_fd=self.directory)
+            return not (
+                os.path.samestat(named, os.fstat(self.directory))
+                and os.path.samestat(top, os.stat(self.root))
+            )
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                raise
+            return error.errno != errno.ENAMETOOLONG  # Too long a path proves nothing.
 
 
 class Root:
@@ -57,6 +78,7 @@ class Root:
         self._reach = reach
         self._grafts: dict[str, tuple[Root, str]] = {}
         self._recent: dict[str, _Directory] = {}
+        self._recent_until = 0.0
         try:
             self._top = _Directory(
                 os.open(path, _TRAVERSE & ~os.O_NOFOLLOW) if fd is None else fd, ()
@@ -102,6 +124,8 @@ class Root:
         walk = _Walk(self, path, parents)
         is_plain = name not in ("", ".", "..") and not self._grafts
         try:
+            if (now := time.monotonic()) > self._recent_until:
+                self._recent, self._recent_until = {}, now + _RECENT_SECONDS
             if is_plain and (known := self._recent.get(parent)):
                 walk.resume(known, name)
             place = walk.finish(follow)

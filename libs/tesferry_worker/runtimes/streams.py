@@ -1,7 +1,6 @@
 """An executor's stdin, stdout and stderr: files of the workspace, and bounded tails."""
 
 import os
-import shutil
 import subprocess
 import threading
 from collections.abc import Iterator
@@ -44,7 +43,7 @@ class Sink:
     def __init__(self, file: int | None) -> None:
         source, self.fd = os.pipe()
         self._tail = b""
-        self._error: OSError | None = None
+        self._error: Exception | None = None
         self._reader = threading.Thread(target=self._pump, args=(source, file), daemon=True)
         self._reader.start()
 
@@ -71,7 +70,7 @@ class Sink:
                     self._tail = (self._tail + chunk)[-TAIL_BYTES:]
                     destination.write(chunk)
                     destination.flush()
-        except OSError as error:
+        except Exception as error:
             self._error = error
 
     def _chunks(self, pipe: FileIO) -> Iterator[bytes]:
@@ -87,6 +86,34 @@ class Sink:
                     yield chunk
 
 
+class Feed:
+    """A pipe of a file's bytes. Its reader takes a failed read for the end of the file."""
+
+    def __init__(self, file: int) -> None:
+        self.fd, inlet = os.pipe()
+        self._error: Exception | None = None
+        # Never joined: it may be stuck in a dead mount, in a read that the executor did not need.
+        threading.Thread(target=self._pump, args=(os.dup(file), inlet), daemon=True).start()
+
+    def check(self) -> None:
+        """Call it once the executor has ended. Raises OSError if the pipe ended early."""
+        if self._error:
+            raise self._error
+
+    def _pump(self, file: int, inlet: int) -> None:
+        try:
+            while chunk := memoryview(os.read(file, _LARGEST_PIPE)):
+                while chunk:
+                    chunk = chunk[os.write(inlet, chunk) :]
+        except BrokenPipeError:
+            pass
+        except Exception as error:
+            self._error = error  # Before the pipe is closed, and so before its reader ends.
+        finally:
+            os.close(inlet)
+            _close_quietly(file)
+
+
 class Streams:
     """Opened through the workspace's root, since an earlier executor may have planted links."""
 
@@ -95,6 +122,7 @@ class Streams:
         self._workspace = workspace
         executor = step.executor
         self._targets = step.sinks
+        self._feed: Feed | None = None
         with ExitStack() as self._opened:
             with naming_field(step, "stdin"):
                 self.stdin = self._open_source(paths.normalise(executor.stdin or _NULL))
@@ -111,8 +139,19 @@ class Streams:
     def __exit__(self, *exception: object) -> None:
         self._opened.close()
 
+    def pipe_stdin(self) -> None:
+        """For a runtime that relays stdin, and would pass a failed read on as the end of it."""
+        if not self._feed and self.stdin != subprocess.DEVNULL:
+            self.stdin = self._feed_from(self.stdin)
+
     def tails(self) -> list[str]:
-        """The end of stdout and of stderr. Call it once the executor has ended."""
+        """The end of stdout and of stderr. Call it once the executor has ended.
+
+        Raises StorageError if any of the three streams was cut short.
+        """
+        if self._feed:
+            with naming_field(self._step, "stdin"):
+                self._feed.check()
         tails = []
         for key, target in zip(("stdout", "stderr"), self._targets, strict=True):
             with naming_field(self._step, key):
@@ -131,18 +170,19 @@ class Streams:
         if path in (_NULL, "/dev/stdin"):
             return subprocess.DEVNULL
         file, is_bound = open_as_executor(self._step.plan, self._workspace, path)
-        fd = _piped(file) if is_bound else file
-        self._opened.callback(os.close, fd)
-        return fd
+        self._opened.callback(_close_quietly, file)
+        if not is_bound:
+            return file
+        # Given the file, a process could reopen it to write, by /proc.
+        return self._feed_from(file)
+
+    def _feed_from(self, file: int) -> int:
+        self._feed = Feed(file)
+        self._opened.callback(os.close, self._feed.fd)
+        return self._feed.fd
 
 
-def _piped(fd: int) -> int:
-    """A pipe of a file's bytes. Given the file, a process could reopen it to write, by /proc."""
-    outlet, inlet = os.pipe()
-
-    def copy() -> None:
-        with suppress(BrokenPipeError), open(fd, "rb") as file, open(inlet, "wb") as pipe:
-            shutil.copyfileobj(file, pipe)
-
-    threading.Thread(target=copy, daemon=True).start()
-    return outlet
+def _close_quietly(file: int) -> None:
+    """On a dead mount even closing fails, which loses nothing of a file that was only read."""
+    with suppress(OSError):
+        os.close(file)

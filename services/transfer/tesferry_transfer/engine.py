@@ -71,7 +71,7 @@ class TransferEngine:
             self._bound_inputs(plan, workspace),
         ):
             publisher = Publisher(plan, workspace, self.stores(plan, call), call, lenient=lenient)
-            with closing(schedule.run(publisher.jobs())) as reports:
+            with closing(schedule.run(publisher.jobs(), then=publisher.final_jobs())) as reports:
                 for report in reports:
                     for result in report.results:
                         if result.HasField("receipt"):

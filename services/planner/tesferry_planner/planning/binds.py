@@ -62,6 +62,8 @@ def _overlap(place: Place) -> str:
     above = list(place.ancestors())
     if place.is_published or any(each.is_published for each in above):
         return "it overlaps an output"
+    if place.has_several_inputs:
+        return "it is merged with another input at its path"
     if place.is_stream:
         return "it is an executor's stdin, stdout or stderr"
     if place.has_children or place.directory_by:

@@ -1,5 +1,6 @@
 """A task's inputs and outputs: checked, normalised, and with duplicates merged."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tesferry import limits
@@ -16,24 +17,41 @@ HTTP_SCHEMES = ("http", "https")
 
 
 def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
-    positions: dict[str, int] = {}
+    """Directories may share a path. Whether their files collide is known only in staging."""
+    sources: dict[str, dict[tuple[str, str], PlannedInput]] = defaultdict(dict)
     for index, given in enumerate(task.inputs):
         entry = _input(index, given, shared, findings)
-        if not (path := entry.path):
+        if not entry.path:
             continue
-        if path not in positions:
-            positions[path] = len(positions)
+        at_path, source = sources[entry.path], (urls.identity(entry.url), entry.content)
+        first = next(iter(at_path.values()), None)
+        if source in at_path:
+            _merge("inputs", at_path[source], entry, findings)
+        elif first is None or _may_share_path(first, entry):
             plan.inputs.append(entry)
-            continue
-        first = plan.inputs[positions[path]]
-        if (urls.identity(first.url), first.content) == (urls.identity(entry.url), entry.content):
-            _merge("inputs", first, entry, findings)
+            at_path[source] = plan.inputs[-1]
         else:
             findings.refuse(
                 f"inputs[{index}].path",
-                f"{quoted(path)} is also the path of inputs[{first.index}], which has another "
-                "source. Give each its own path.",
+                f"{quoted(entry.path)} is also the path of inputs[{first.index}], which has "
+                "another source. Give each its own path, or to merge directories, give both the "
+                "type DIRECTORY.",
             )
+
+
+def is_file(entry: PlannedInput) -> bool:
+    """Inline content and HTTP give files. With any other source, only staging tells for sure."""
+    return entry.HasField("content") or urls.scheme(entry.url) in HTTP_SCHEMES
+
+
+def is_declared_directory(entry: PlannedInput) -> bool:
+    return not is_file(entry) and (entry.type == DIRECTORY or urls.names_directory(entry.url))
+
+
+def _may_share_path(*entries: PlannedInput) -> bool:
+    """At least one is declared a directory, and none of the others a file."""
+    others = [entry for entry in entries if not is_declared_directory(entry)]
+    return len(others) < len(entries) and not any(is_file(e) or e.type == FILE for e in others)
 
 
 def plan_outputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:

@@ -5,10 +5,9 @@ import posixpath
 from tesferry.documents.findings import Findings
 from tesferry.errors import quoted
 from tesferry.files import paths, patterns
-from tesferry.storage import urls
 from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
 from tesferry.v1.task_pb2 import DIRECTORY, Executor, Task
-from tesferry_planner.planning.entries import HTTP_SCHEMES
+from tesferry_planner.planning.entries import is_declared_directory, is_file
 from tesferry_planner.planning.locations import container_path
 from tesferry_planner.planning.trie import PathTrie, Place
 
@@ -95,14 +94,13 @@ class Layout:
     def _add_input(self, entry: PlannedInput) -> None:
         field = f"inputs[{entry.index}].path"
         place = self.trie.add(entry.path, field)
+        place.has_several_inputs = bool(place.input_by)
         place.input_by = field
         if place.is_published:
             self._published_inputs[entry.path] = place
-        # Inline content and HTTP give files. With any other source, only staging tells for sure.
-        if entry.HasField("content") or urls.scheme(entry.url) in HTTP_SCHEMES:
+        if is_file(entry):
             place.file_by = field
-        else:
-            place.is_directory_input = entry.type == DIRECTORY or urls.names_directory(entry.url)
+        place.is_directory_input |= is_declared_directory(entry)
         self._need(field, place)
 
     def _add_executor(self, where: str, executor: Executor) -> None:

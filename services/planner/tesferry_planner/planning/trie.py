@@ -18,6 +18,7 @@ class Place:
     directory_by: str = ""
     input_by: str = ""
     is_directory_input: bool = False
+    has_several_inputs: bool = False
     is_published: bool = False
     is_stream: bool = False
     is_workdir: bool = False

@@ -23,13 +23,18 @@ class FileInfo:
     executable: bool = False
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Self:
+    def of(cls, status: os.stat_result, call_began_ns: int) -> Self:
         """A local file's. Its version has the ctime, which no writer can set back."""
         is_settled = time.time_ns() - status.st_ctime_ns > _TIMESTAMP_STEP_NS
         version = f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
         return cls(
             size=status.st_size,
             version=version if is_settled else "",
-            mtime_ns=status.st_mtime_ns,
+            mtime_ns=plausible_time(status.st_mtime_ns, call_began_ns),
             executable=bool(status.st_mode & 0o111),
         )
+
+
+def plausible_time(mtime_ns: int, call_began_ns: int) -> int:
+    """A time to give a copy. All future times become one, so that no copy is older by chance."""
+    return max(mtime_ns, 0) if mtime_ns <= time.time_ns() else call_began_ns

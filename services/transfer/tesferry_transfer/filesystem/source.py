@@ -1,11 +1,12 @@
 """An open local file that is being read, and must not change meanwhile."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Self
 
-from tesferry.errors import StorageError, from_os_error
+from tesferry.errors import CanceledError, StorageError, from_os_error
 from tesferry.files.rooted import Root
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
@@ -14,16 +15,21 @@ from tesferry_transfer.scheduling.meter import ByteMeter
 
 CHUNK = MIB
 _KERNEL_CHUNK = 16 * MIB
+_BLOCK = 512
+_SMALLEST_HOLE = 4096
 
 
 class Source:
-    """Reads are positional, so several threads can send parts of it at once."""
+    """Reads are positional, so several threads can send parts of it at once.
+
+    A change is seen in the size or the mtime. A write through `mmap` may alter neither.
+    """
 
     def __init__(self, root: Root, path: str, meter: ByteMeter) -> None:
         self._meter = meter
         self._fd, self.status = root.open_with_status(path)
         self.size = self.status.st_size
-        self.info = FileInfo.of(self.status)
+        self.info = FileInfo.of(self.status, meter.began_ns)
         meter.cores.spread_for(self.size)
 
     def __enter__(self) -> Self:
@@ -54,24 +60,52 @@ class Source:
             self._meter.moved(len(chunk))
             yield chunk
 
-    def copy_to(self, fd: int) -> None:
+    def copy_to(self, fd: int, *, keep_holes: bool = True, cancelable: bool = True) -> None:
         """Fill an empty file: with a clone or a kernel copy where the filesystems allow one."""
-        done = 0
+        may_have_holes = self.size - self.status.st_blocks * _BLOCK >= _SMALLEST_HOLE
+        is_sparse = keep_holes and may_have_holes
+        for start, end in self._data_ranges() if is_sparse else [(0, self.size)]:
+            for size in self._copy_range(fd, start, end):
+                try:
+                    self._meter.moved(size)
+                except CanceledError:
+                    if cancelable:
+                        raise
+        if is_sparse:
+            os.ftruncate(fd, self.size)
+        self._check_unchanged()
+
+    def _copy_range(self, fd: int, start: int, end: int) -> Iterator[int]:
+        """Copy a chunk for each size that is taken."""
         # Any refusal, such as EXDEV across filesystems, leaves the rest to plain reads and writes,
         # which meet a real fault again and report it.
         with suppress(OSError, AttributeError):
-            while done < self.size and (
+            while start < end and (
                 size := os.copy_file_range(
-                    self._fd, fd, min(_KERNEL_CHUNK, self.size - done), done, done
+                    self._fd, fd, min(_KERNEL_CHUNK, end - start), start, start
                 )
             ):
-                done += size
-                self._meter.moved(size)
-        if done == self.size:
-            self._check_unchanged()
-        for chunk in self.chunks(done):
-            write_at(fd, chunk, done)
-            done += len(chunk)
+                start += size
+                yield size
+        while start < end:
+            if not (chunk := os.pread(self._fd, min(CHUNK, end - start), start)):
+                raise _changed()
+            write_at(fd, chunk, start)
+            start += len(chunk)
+            yield len(chunk)
+
+    def _data_ranges(self) -> Iterator[tuple[int, int]]:
+        """The start and end of each part that is no hole."""
+        end = 0
+        while end < self.size:
+            try:
+                start = os.lseek(self._fd, end, os.SEEK_DATA)
+                end = min(os.lseek(self._fd, start, os.SEEK_HOLE), self.size)
+            except OSError as error:
+                if error.errno == errno.ENXIO:  # Only a hole is left.
+                    return
+                start, end = end, self.size  # The filesystem cannot tell.
+            yield start, end
 
     def _check_unchanged(self) -> None:
         now = os.fstat(self._fd)

@@ -1,9 +1,11 @@
 """Temporary files that take their final name only when they are whole."""
 
+import errno
 import hashlib
 import itertools
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,15 +14,17 @@ from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
 from tesferry.files.rooted import Place, list_directory
 from tesferry.v1.failure_pb2 import Reason
 
+TEMPORARY_PREFIX = ".tesferry-"
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 
 
 @dataclass(slots=True)
 class TemporaryFile:
-    """A private file being written. It gets `mode` just before it gets its name."""
+    """A private file being written. It gets `mode` and `mtime_ns` just before its name."""
 
     fd: int
     mode: int
+    mtime_ns: int | None = None
 
 
 class TemporaryFiles:
@@ -32,14 +36,17 @@ class TemporaryFiles:
     """
 
     def __init__(self, owner: str) -> None:
-        self._owned = f".tesferry-{hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]}-"
+        self._owned = f"{TEMPORARY_PREFIX}{hashlib.sha256(os.fsencode(owner)).hexdigest()[:16]}-"
         self._ours = f"{self._owned}{secrets.token_hex(6)}-"
         self._numbers = itertools.count()
         self._swept: set[str] = set()
 
     @contextmanager
     def replacing(self, place: Place, mode: int, *, durable: bool) -> Iterator[TemporaryFile]:
-        """Make `place` hold all that is written to the temporary file, or leave it as it was."""
+        """Make `place` hold all that is written to the temporary file, or leave it as it was.
+
+        A `durable` file is synced, and is named only if its directory has not been moved.
+        """
         self._sweep(place)
         name = f"{self._ours}{next(self._numbers)}"
         temporary = TemporaryFile(os.open(name, _CREATE, 0o600, dir_fd=place.directory), mode)
@@ -48,10 +55,13 @@ class TemporaryFiles:
                 yield temporary
                 with _needed_for_rename("chmod"):
                     os.fchmod(temporary.fd, temporary.mode)
+                set_mtime(temporary.fd, temporary.mtime_ns)
                 if durable:
                     os.fsync(temporary.fd)
             finally:
                 os.close(temporary.fd)
+            if durable:
+                require_in_place(place)
             with _needed_for_rename("rename"):
                 os.rename(name, place.name, src_dir_fd=place.directory, dst_dir_fd=place.directory)
 
@@ -65,6 +75,22 @@ class TemporaryFiles:
                 if name.startswith(self._owned) and not name.startswith(self._ours):
                     with suppress(FileNotFoundError):
                         os.unlink(name, dir_fd=place.directory)
+
+
+def set_mtime(fd: int, mtime_ns: int | None) -> None:
+    if mtime_ns is not None:
+        with suppress(OSError):  # Some drivers keep no times.
+            os.utime(fd, ns=(time.time_ns(), mtime_ns))
+
+
+def require_in_place(place: Place) -> None:
+    if place.has_moved():
+        error = StorageError(
+            Reason.REASON_UNAVAILABLE,
+            "its directory was moved while it was being written. Leave the directory in place.",
+        )
+        error.errno = errno.ESTALE  # Its descriptor is, so it gets a few tries and no long wait.
+        raise error
 
 
 @contextmanager

@@ -11,9 +11,10 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedInput, StoragePlan
 from tesferry.v1.task_pb2 import FileType
 from tesferry.v1.transfer_pb2 import FileResult, Route
+from tesferry_transfer.filesystem.file_info import plausible_time
 from tesferry_transfer.filesystem.listed_names import check_found_path
 from tesferry_transfer.filesystem.source import write_at
-from tesferry_transfer.filesystem.temporary_files import TemporaryFile
+from tesferry_transfer.filesystem.temporary_files import TEMPORARY_PREFIX, TemporaryFile
 from tesferry_transfer.inputs.download import Downloader
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Steps, type_warning
@@ -109,6 +110,8 @@ class Stager:
             # Only now is it certain that this input is a file, and so claims its path.
             is_first = self._claims.take(item.path, urls.identity(item.url))
             temporary.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
+            if download.mtime_ns is not None:
+                temporary.mtime_ns = plausible_time(download.mtime_ns, self._call.meter.began_ns)
         if is_first:
             result = item.result(FileType.FILE, download.size)
             result.evidence, result.warning = download.evidence, download.warning
@@ -122,8 +125,9 @@ class Stager:
             yield item.result(FileType.DIRECTORY)
         children = []
         for entry in page.entries:
-            child = item.child(entry.name)
-            children.append(Job(child, self._stage_listed(store, entry, child)))
+            if not _is_temporary(entry):
+                child = item.child(entry.name)
+                children.append(Job(child, self._stage_listed(store, entry, child)))
         yield from children[:-_FILES_DURING_LISTING]
         for following in page.cursors:
             yield Job(item, self._stage_directory(store, item, following))
@@ -149,3 +153,8 @@ class Stager:
             self._call.temporary_files.replacing(place, FILE_MODE, durable=False) as temporary,
         ):
             yield temporary
+
+
+def _is_temporary(entry: Entry) -> bool:
+    """Whether this is a file that another task has not finished writing."""
+    return not entry.is_directory and entry.name.rpartition("/")[2].startswith(TEMPORARY_PREFIX)

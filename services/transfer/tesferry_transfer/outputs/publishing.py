@@ -4,19 +4,20 @@ import stat
 from collections.abc import Iterator
 
 from tesferry.documents.versions import RECEIPT_VERSION
-from tesferry.errors import StorageError, quoted
+from tesferry.errors import StorageError, from_os_error, quoted
 from tesferry.files import paths, patterns
-from tesferry.files.rooted import Root
+from tesferry.files.rooted import Root, require_regular
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedOutput, StoragePlan
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.task_pb2 import FileType
-from tesferry.v1.transfer_pb2 import FileResult
+from tesferry.v1.transfer_pb2 import FileResult, Route
 from tesferry_transfer.filesystem.listed_names import check_found_path
 from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.scheduling.call import Call
-from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Steps, type_warning
+from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Step, Steps, type_warning
+from tesferry_transfer.stores.base import Store
 from tesferry_transfer.stores.selection import Stores
 
 # The directories above a file in the walk, by device and inode. Meeting one again is a loop.
@@ -35,12 +36,30 @@ class Publisher:
         self._call = call
         self._lenient = lenient
         self._claims = Claims()
+        self._first_in_directory: dict[str, Item] = {}
 
     def jobs(self) -> Iterator[Job]:
         for entry in self._plan.outputs:
             item = Item(entry.index, entry.path, entry.url)
             publish = self._publish_pattern if entry.path_prefix else self._publish_output
             yield Job(item, publish(entry, item))
+
+    def final_jobs(self) -> Iterator[Job]:
+        """No verifier looks at the shared volume, so check that its directories stayed in place."""
+        for item in self._first_in_directory.values():
+            yield Job(item, self._confirm(item))
+
+    def _confirm(self, item: Item) -> Steps:
+        try:
+            self._call.retrier.run(item.route, self._store_for(item).stat, item.url)
+        except StorageError as error:
+            if error.reason != Reason.REASON_NOT_FOUND:
+                raise
+            problem = (
+                "it was published, but it or its directory has since been moved away. Leave the "
+                "destination in place until the task has ended."
+            )
+            yield item.failed(StorageError(Reason.REASON_CONFLICT, problem, retryable=True))
 
     def _publish_output(self, entry: PlannedOutput, item: Item) -> Steps:
         try:
@@ -86,52 +105,77 @@ class Publisher:
                 problem = f"it is outside path_prefix {quoted(entry.path_prefix)}. Shorten that."
                 yield match.failed(StorageError(Reason.REASON_INVALID_TASK, problem))
             else:
-                yield Job(match, self._publish_found(match, frozenset()))
-
-    def _publish_found(self, item: Item, above: Ancestors) -> Steps:
-        """Something that may be a directory."""
-        check_found_path(item.path)
-        if stat.S_ISDIR(self._workspace.stat(item.path).st_mode):
-            yield from self._publish_directory(item, above)
-        else:
-            yield from self._publish_file(item)
+                yield self._step_for(match, stat.S_IFLNK, frozenset())
 
     def _publish_directory(self, item: Item, above: Ancestors) -> Steps:
         status = self._workspace.stat(item.path)
-        if (identity := (status.st_dev, status.st_ino)) in above:
+        above |= {(status.st_dev, status.st_ino)}
+        listing = self._workspace.list(item.path)
+        steps = [self._step_for(item.child(name), kind, above) for name, kind in listing]
+        yield from steps
+        if all(isinstance(step, FileResult) and step.warning for step in steps):
+            store = self._store_for(item)
+            self._call.retrier.run(item.route, store.make_directory, item.url)
+
+    def _step_for(self, item: Item, kind: int, above: Ancestors) -> Step:
+        """The job for something that a listing or a pattern found, or why it has none."""
+        self._call.cancel.check()
+        try:
+            check_found_path(item.path)
+        except StorageError as error:
+            return item.failed(error)
+        try:
+            is_directory = kind != stat.S_IFREG and self._leads_to_directory(item.path, above)
+        except (StorageError, NotADirectoryError) as error:
+            return self._unreadable(item, error)
+        except OSError as error:
+            return item.failed(from_os_error(error))
+        steps = self._publish_directory(item, above) if is_directory else self._publish_file(item)
+        return Job(item, steps)
+
+    def _leads_to_directory(self, path: str, above: Ancestors) -> bool:
+        """False for a file. Raises for a special file, or a link that leads nowhere safe."""
+        status = self._workspace.stat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            require_regular(status)
+            return False
+        if (status.st_dev, status.st_ino) in above:
             raise StorageError(
                 Reason.REASON_UNSAFE_PATH, "it leads back to a directory above it. Remove the link."
             )
-        listing = self._workspace.list(item.path)
-        if not listing:
-            store = self._stores.for_output(item.url)
-            item.route = store.route
-            self._call.retrier.run(item.route, store.make_directory, item.url)
-        above |= {identity}
-        for name, kind in listing:
-            child = item.child(name)
-            if kind == stat.S_IFREG:
-                yield Job(child, self._publish_file(child))
-            else:
-                yield Job(child, self._publish_found(child, above))
+        return True
+
+    def _unreadable(self, item: Item, error: StorageError | OSError) -> FileResult:
+        cause = from_os_error(error) if isinstance(error, OSError) else error
+        if not self._lenient:
+            message = f"{cause} To skip such entries, set MissingOutputs to warn."
+            return item.failed(StorageError(cause.reason, message))
+        result = item.result()
+        result.warning = f"{quoted(item.path)} is skipped: {cause}"
+        return result
 
     def _publish_file(self, item: Item) -> Steps:
-        check_found_path(item.path)
         if result := self._send(item):
             yield result
+
+    def _store_for(self, item: Item) -> Store:
+        store = self._stores.for_output(item.url)
+        item.route = store.route
+        return store
 
     def _send(self, item: Item) -> FileResult | None:
         """None if another entry of the task covers the same file."""
         if not self._claims.take(urls.identity(item.url), item.path):
             return None
-        store = self._stores.for_output(item.url)
-        item.route = store.route
+        store = self._store_for(item)
 
         def write() -> tuple[int, Export | None]:
             with Source(self._workspace, item.path, self._call.meter) as source:
                 return source.size, store.write(item.url, source)
 
         size, export = self._call.retrier.run(item.route, write)
+        if item.route == Route.ROUTE_FILE:
+            self._first_in_directory.setdefault(item.url.rpartition("/")[0], item)
         result = item.result(FileType.FILE, size)
         receipt = result.receipt
         receipt.version, receipt.index, receipt.size_bytes = RECEIPT_VERSION, item.index, size

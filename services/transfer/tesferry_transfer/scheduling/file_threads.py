@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class FileThreads:
@@ -21,6 +21,7 @@ class FileThreads:
         self._lock = threading.Lock()
         self._own_thread = threading.local()
         self._pool = ThreadPoolExecutor(concurrency + most_idle, "file")
+        self._pool.submit(lambda: None)  # Start the first thread while that can still fail aloud.
 
     def submit(self, work: Callable[[], None]) -> None:
         with self._lock:
@@ -52,7 +53,9 @@ class FileThreads:
     def _start_queued(self) -> None:
         while self._queue and self._free > 0:
             self._free -= 1
-            self._pool.submit(self._run, self._queue.popleft())
+            # If no more threads may be started, the pool keeps the work for one that it has.
+            with suppress(RuntimeError):
+                self._pool.submit(self._run, self._queue.popleft())
 
     def _run(self, work: Callable[[], None]) -> None:
         self._own_thread.is_ours = True

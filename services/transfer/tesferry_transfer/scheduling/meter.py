@@ -1,6 +1,7 @@
 """Counts the bytes that a call moves."""
 
 import threading
+import time
 
 from tesferry.process.cancellation import CancelToken
 from tesferry_transfer.scheduling.capacity import Capacity
@@ -11,6 +12,7 @@ class ByteMeter:
 
     def __init__(self, capacity: Capacity, cancel: CancelToken) -> None:
         self.total = 0
+        self.began_ns = time.time_ns()
         self.cancel = cancel
         self.cores = capacity.cores
         self._pause_after = capacity.pause_after

@@ -3,7 +3,8 @@
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, wait
+from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from typing import TypeVar
 
 from tesferry_transfer.scheduling.file_threads import FileThreads
@@ -42,10 +43,12 @@ class PartPool:
                     waiting.clear()
                     raise
 
-        others = [
-            self._threads.submit(contextvars.copy_context().run, drain)
-            for _ in range(min(len(waiting), _PARTS_AT_ONCE) - 1)
-        ]
+        # A pool that cannot start a thread raises, yet may run the work later. Futures that are
+        # made here can be canceled even then.
+        others = [Future[None]() for _ in range(min(len(waiting), _PARTS_AT_ONCE) - 1)]
+        with suppress(RuntimeError):
+            for other in others:
+                self._threads.submit(contextvars.copy_context().run, _fulfil, other, drain)
         try:
             drain()
         finally:
@@ -55,3 +58,13 @@ class PartPool:
                     wait(started)
         for other in started:
             other.result()
+
+
+def _fulfil(future: Future[None], work: Callable[[], None]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)

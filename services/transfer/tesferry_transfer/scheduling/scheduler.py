@@ -52,8 +52,12 @@ class Schedule:
         self._found = self._turns = 0
         self._error: BaseException | None = None
 
-    def run(self, jobs: Iterable[Job]) -> Generator[Report, None, None]:
-        """When the iterator ends, however it ends, none of the jobs is running."""
+    def run(self, jobs: Iterable[Job], then: Iterable[Job] = ()) -> Generator[Report, None, None]:
+        """Run `jobs` and all that they yield. Only after those is `then` read, and run.
+
+        When the iterator ends, however it ends, none of the jobs is running.
+        """
+        later = iter(then)
         with self._lock:
             self._add(list(jobs))
         try:
@@ -63,6 +67,8 @@ class Schedule:
                     self._start_turns()
                     self._idle.wait_for(lambda: not self._turns, _REPORT_SECONDS)
                     results, self._results = self._results, []
+                    if not (self._turns or self._waiting):
+                        self._waiting += later
                     finished = not (self._turns or self._waiting)
                 if self._error:
                     raise self._error
@@ -102,11 +108,11 @@ class Schedule:
                 self._turns += 1
 
     def _take_turn(self) -> None:
-        self._call.capacity.cores.gather()
-        structlog.contextvars.bind_contextvars(task_id=self._call.task_id)
         ends = time.monotonic() + _TURN_SECONDS
         steps: list[Step] = []
         try:
+            self._call.capacity.cores.gather()
+            structlog.contextvars.bind_contextvars(task_id=self._call.task_id)
             while job := self._exchange(steps, ends):
                 steps = self._do(job)
         except BaseException as error:

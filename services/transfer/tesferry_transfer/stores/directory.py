@@ -3,8 +3,7 @@
 import os
 import stat
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from tesferry.errors import StorageError, from_os_error
 from tesferry.files import paths
@@ -12,7 +11,12 @@ from tesferry.files.rooted import Place, Root, require_regular
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
-from tesferry_transfer.filesystem.temporary_files import TemporaryFiles, removed_on_failure
+from tesferry_transfer.filesystem.temporary_files import (
+    TemporaryFiles,
+    removed_on_failure,
+    require_in_place,
+    set_mtime,
+)
 from tesferry_transfer.scheduling.meter import ByteMeter
 from tesferry_transfer.stores.base import Entry, Page, Span, Store
 
@@ -25,6 +29,8 @@ class DirectoryStore(Store):
 
     # Whether a file may take the place of a link. It is never written through one.
     replaces_links = False
+    # Whether a sparse file is written with its holes. Bucket drivers want sequential writes.
+    keeps_holes = False
 
     def __init__(
         self, root: Root, meter: ByteMeter, temporary_files: TemporaryFiles, *, direct: bool = False
@@ -54,21 +60,38 @@ class DirectoryStore(Store):
         return Source(self._root, self.path_of(url), self._meter)
 
     def copy(self, url: str, source: Source) -> None:
-        """Give the file its bytes, unless the source already is that file."""
+        """Give the file its bytes, time and execute bit, unless the source already is that file."""
         with self._root.locate(self.path_of(url), follow=False, parents=_DIRECTORY_MODE) as place:
-            with suppress(FileNotFoundError):
+            try:
                 present = os.stat(place.name, dir_fd=place.directory, follow_symlinks=False)
-                if os.path.samestat(present, source.status):
-                    return
-                if not (self.replaces_links and stat.S_ISLNK(present.st_mode)):
-                    require_regular(present)
+            except FileNotFoundError:
+                present = None
+            if present and os.path.samestat(present, source.status):
+                return
+            if present and not (self.replaces_links and stat.S_ISLNK(present.st_mode)):
+                require_regular(present)
             mode = 0o755 if source.info.executable else 0o644
             if self._direct:
-                with _overwriting(place, mode) as fd:
-                    source.copy_to(fd)
+                self._overwrite(place, mode, source, is_new=present is None)
             else:
                 with self._temporary_files.replacing(place, mode, durable=True) as temporary:
-                    source.copy_to(temporary.fd)
+                    source.copy_to(temporary.fd, keep_holes=self.keeps_holes)
+                    temporary.mtime_ns = source.info.mtime_ns
+
+    def _overwrite(self, place: Place, mode: int, source: Source, *, is_new: bool) -> None:
+        """Closing the file replaces the older object, so that copy goes on despite a cancel."""
+        self._meter.cancel.check()
+        require_in_place(place)
+        fd = os.open(place.name, _OVERWRITE, mode, dir_fd=place.directory)
+        with removed_on_failure(place.directory, place.name):
+            try:
+                with suppress(OSError):  # Direct writes exist for drivers without chmod.
+                    os.fchmod(fd, mode)
+                source.copy_to(fd, keep_holes=self.keeps_holes, cancelable=is_new)
+                set_mtime(fd, source.info.mtime_ns)
+                os.fsync(fd)
+            finally:
+                os.close(fd)
 
     def make_directory(self, url: str) -> None:
         self._root.make_directory(self.path_of(url), _DIRECTORY_MODE)
@@ -93,16 +116,3 @@ class DirectoryStore(Store):
         except StorageError as error:
             return Entry(name, problem=error)
         return Entry(name)
-
-
-@contextmanager
-def _overwriting(place: Place, mode: int) -> Iterator[int]:
-    fd = os.open(place.name, _OVERWRITE, mode, dir_fd=place.directory)
-    with removed_on_failure(place.directory, place.name):
-        try:
-            with suppress(OSError):  # Direct writes exist for drivers without chmod.
-                os.fchmod(fd, mode)
-            yield fd
-            os.fsync(fd)
-        finally:
-            os.close(fd)

@@ -18,6 +18,7 @@ from tesferry_transfer.stores.directory import DirectoryStore
 class SharedStore(DirectoryStore):
     route = Route.ROUTE_FILE
     replaces_links = True
+    keeps_holes = True
 
     def __init__(
         self, volume: SharedVolume, meter: ByteMeter, temporary_files: TemporaryFiles

@@ -145,6 +145,7 @@ class Pool:
                 session.getresp()
             self._log_in(session)
             session.obeys("OPTS UTF8 ON")
+            session.offers("OPTS MLST type;size;modify;unique;unix.mode;")
             session.voidcmd("TYPE I")
             cleanup.pop_all()
         self._settled = True

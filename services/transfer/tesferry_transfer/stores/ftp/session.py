@@ -103,6 +103,15 @@ class Session(ftplib.FTP):
             return self.sendcmd(command)
         return ""
 
+    def offers(self, command: str) -> str:
+        """As `obeys`, for a command that a transfer can do without: no refusal raises."""
+        try:
+            return self.obeys(command)
+        except ftplib.error_temp as error:
+            if str(error).startswith("421"):  # The server is closing the connection.
+                raise
+            return ""
+
     def size_of(self, path: str) -> int | None:
         size = self.obeys(f"SIZE {path}")[4:].strip()
         return int(size) if size.isdecimal() and len(size) < 19 else None

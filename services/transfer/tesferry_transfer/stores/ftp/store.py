@@ -18,6 +18,7 @@ from tesferry_transfer.filesystem.source import CHUNK, Source
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
+from tesferry_transfer.stores.ftp.attributes import is_executable
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
 from tesferry_transfer.stores.ftp.session import Session, Stamp, check_sendable, translated
@@ -68,7 +69,7 @@ class FtpStore(Store):
     def stat(self, url: str) -> FileInfo:
         """There is no strong version, since any writer can set a file's time."""
         with self.read(url) as download:
-            return FileInfo(download.size, "", download.mtime_ns)
+            return FileInfo(download.size, "", download.mtime_ns, download.executable)
 
     @contextmanager
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
@@ -78,6 +79,7 @@ class FtpStore(Store):
             with ExitStack() as starting:
                 session = starting.enter_context(pool.session())
                 stamp = session.stamp(path)
+                executable = stamp.size is not None and is_executable(session, path)
                 data = starting.enter_context(_retrieve(session, path, stamp, span))
                 starting.enter_context(interruptible(data, self._cancel))
                 # Only this store's errors may pass through the session, not the reader's.
@@ -105,7 +107,7 @@ class FtpStore(Store):
                         raise _changed()
                 yield last
 
-            yield Download(chunks(), stamp.size, stamp.version, stamp.mtime_ns)
+            yield Download(chunks(), stamp.size, stamp.version, stamp.mtime_ns, executable)
 
     def write(self, url: str, source: Source) -> None:
         _, uploader, path = self._locate(url)

@@ -15,14 +15,14 @@ from tesferry.errors import StorageError, TesferryError
 from tesferry.files import paths
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.filesystem.temporary_files import TEMPORARY_PREFIX
+from tesferry_transfer.stores.ftp.attributes import set_attributes
 from tesferry_transfer.stores.ftp.listing import read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
 from tesferry_transfer.stores.ftp.session import Session
 from tesferry_transfer.stores.sockets import interruptible
 
 log = structlog.get_logger()
-
-TEMPORARY_PREFIX = ".tesferry-"
 
 
 class Uploader:
@@ -60,6 +60,7 @@ class Uploader:
                 size = session.size_of(temporary)
                 if not sent or size not in ((source.size, None) if confirmed else (source.size,)):
                     raise _incomplete()
+                set_attributes(session, temporary, source.info, is_new=not self._direct)
                 if temporary != path and not _replaces(session, temporary, path):
                     names = self._names(session, directory)
                     swept = names is not None and posixpath.basename(temporary) not in names
