@@ -12,6 +12,7 @@ import structlog
 
 from tesferry.config import load_config
 from tesferry.errors import InvalidError, TesferryError
+from tesferry.process.descriptors import require_descriptors
 from tesferry.process.logs import configure_logging
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
@@ -59,6 +60,7 @@ def main(direction: str, data: str, debug: bool, task_root: str | None, config: 
 
 
 def _run(direction: str, data: str, task_root: str | None, config_file: str | None) -> None:
+    require_descriptors()
     stop = cancel_on_signals()
     config = _settings(config_file)
     task = read_task(data, direction)

@@ -53,6 +53,7 @@ class ContainerRuntime(host.HostRuntime):
             self._create(container, step, workspace)
             self._provide_workdir(container, step, workspace)
             attach = ("--attach", "--interactive") if step.executor.stdin else ("--attach",)
+            streams.pipe_stdin()
             host.supervise([self._engine, "start", *attach, container], streams, step.cancel)
             return self._exit_code(container, step, streams)
         finally:

@@ -31,6 +31,8 @@ from tesferry_transfer.stores.sockets import interruptible
 _CLOSING_SECONDS = 5
 # Without file ids, real directories in one line of descent can have the same listing by chance.
 _MOST_LOOKALIKES = 5
+# Beyond this many, each new server closes the idle sessions, or they would use every descriptor.
+_SERVERS_KEPT_OPEN = 2
 
 
 class FtpStore(Store):
@@ -119,6 +121,7 @@ class FtpStore(Store):
         uploader.make_directory(paths.normalise(path))
 
     def close(self) -> None:
+        """Close the idle sessions."""
         for pool, _ in self._servers.values():
             pool.close()
 
@@ -131,6 +134,8 @@ class FtpStore(Store):
         key = locator.server, locator.login or self._logins.for_ftp(locator.server)
         with self._lock:
             if key not in self._servers:
+                if len(self._servers) >= _SERVERS_KEPT_OPEN:
+                    self.close()
                 pool = Pool(*key, self._guard, self._cancel, self._retrier, self._idle_timeout)
                 self._servers[key] = pool, Uploader(pool)
         path = unquote(locator.target.partition("?")[0], errors="surrogateescape")
