@@ -12,6 +12,7 @@ from google.protobuf.duration_pb2 import Duration
 from tesferry import limits
 from tesferry.documents.schema import Reader, fold, suggest
 from tesferry.errors import InvalidError, failure, quoted
+from tesferry.files import paths
 from tesferry.storage import routes, urls
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
@@ -140,6 +141,7 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
         if entry.external_id and not entry.role_arn:
             yield f"GenericS3[{index}].ExternalID", "is for a role. Set RoleARN too."
     yield from _range_problems(config)
+    yield from _cache_problems(config)
     shared, transfer = config.shared_volume, config.transfer
     for field, directories in {
         "SharedVolume.HostBasePath (HOST_BASE_PATH)": [shared.host_base_path],
@@ -152,9 +154,32 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
                 yield field, f"{quoted(directory)} is relative. Give an absolute path."
 
 
+def _cache_problems(config: Config) -> Iterator[tuple[str, str]]:
+    cache = config.transfer.cache
+    if not cache.ListFields():
+        return
+    if not cache.directory.startswith("/") or "\0" in cache.directory:
+        yield "Transfer.Cache.Directory", "must be an absolute path, such as /cache."
+    if not cache.HasField("max_gib"):
+        yield "Transfer.Cache.MaxGiB", "is missing. Say how much the cache may hold."
+    for index, prefix in enumerate(cache.bind_prefixes):
+        if urls.scheme(prefix) not in ("s3", "http", "https", "file"):
+            yield (
+                f"Transfer.Cache.BindPrefixes[{index}]",
+                "must start like an S3, HTTP or file URL, such as s3://reference/.",
+            )
+    shared = config.shared_volume.container_base_path
+    if shared and paths.contains(paths.normalise(shared), paths.normalise(cache.directory)):
+        yield (
+            "Transfer.Cache.Directory",
+            "lies in the shared volume, where any task can read and change it. Move it out.",
+        )
+
+
 def _range_problems(config: Config) -> Iterator[tuple[str, str]]:
     for section, settings in (
         ("Transfer", config.transfer),
+        ("Transfer.Cache", config.transfer.cache),
         ("Verifier", config.verifier),
         ("Gateway", config.gateway),
     ):

@@ -537,6 +537,7 @@ class TransferConfig(_message.Message):
     FIRST_ANSWER_TIMEOUT_FIELD_NUMBER: _builtins.int
     IGNORE_HTTP_DIGESTS_FIELD_NUMBER: _builtins.int
     CHECK_OUTPUT_BUCKETS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     concurrency: _builtins.int
     """Files in flight at once. Default 32, or fewer if the open-file limit is low."""
     part_size_mib: _builtins.int
@@ -591,6 +592,10 @@ class TransferConfig(_message.Message):
     def ignore_http_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
         """Digests that downloads of HTTP URLs are not checked against."""
 
+    @_builtins.property
+    def cache(self) -> Global___CacheConfig:
+        """Downloads a large input once for all the tasks that share a directory."""
+
     def __init__(
         self,
         *,
@@ -608,10 +613,11 @@ class TransferConfig(_message.Message):
         first_answer_timeout: _duration_pb2.Duration | None = ...,
         ignore_http_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
         check_output_buckets: Global___OutputCheck.ValueType = ...,
+        cache: Global___CacheConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "concurrency", b"concurrency", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "cache", b"cache", "concurrency", b"concurrency", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time", "workspace_roots", b"workspace_roots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "cache", b"cache", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time", "workspace_roots", b"workspace_roots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempts: _TypeAlias = _typing.Literal["attempts"]  # noqa: Y015
     _WhichOneofArgType__attempts: _TypeAlias = _typing.Literal["_attempts", b"_attempts"]  # noqa: Y015
@@ -631,6 +637,71 @@ class TransferConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__part_size_mib) -> _WhichOneofReturnType__part_size_mib | None: ...
 
 Global___TransferConfig: _TypeAlias = TransferConfig  # noqa: Y015
+
+@_typing.final
+class CacheConfig(_message.Message):
+    """A directory of large inputs that many transfer processes share."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIRECTORY_FIELD_NUMBER: _builtins.int
+    MAX_GIB_FIELD_NUMBER: _builtins.int
+    MIN_FILE_MIB_FIELD_NUMBER: _builtins.int
+    STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
+    BIND_PREFIXES_FIELD_NUMBER: _builtins.int
+    SHARED_BY_TEAMS_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    directory: _builtins.str
+    """Where it is. On Kubernetes, without `Claim`, a directory of each node.
+    When empty there is no cache.
+    """
+    max_gib: _builtins.float
+    """The most that each team's part holds, in GiB. Required with `Directory`."""
+    min_file_mib: _builtins.float
+    """A smaller file is never cached. Default 8."""
+    claim: _builtins.str
+    """On Kubernetes, the ReadWriteMany claim that holds the cache."""
+    @_builtins.property
+    def stall_timeout(self) -> _duration_pb2.Duration:
+        """How long the cache's filesystem, or another task's download, may make no
+        progress before a task stops waiting for it. Default 30s.
+        """
+
+    @_builtins.property
+    def bind_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Inputs whose URLs start with one of these are mounted read-only from the
+        cache where they can be, and not copied.
+        """
+
+    @_builtins.property
+    def shared_by_teams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Teams that have one part together, and so use each other's entries."""
+
+    def __init__(
+        self,
+        *,
+        directory: _builtins.str = ...,
+        max_gib: _builtins.float | None = ...,
+        min_file_mib: _builtins.float | None = ...,
+        stall_timeout: _duration_pb2.Duration | None = ...,
+        bind_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        shared_by_teams: _abc.Iterable[_builtins.str] | None = ...,
+        claim: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_gib", b"_max_gib", "_min_file_mib", b"_min_file_mib", "max_gib", b"max_gib", "min_file_mib", b"min_file_mib", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_gib", b"_max_gib", "_min_file_mib", b"_min_file_mib", "bind_prefixes", b"bind_prefixes", "claim", b"claim", "directory", b"directory", "max_gib", b"max_gib", "min_file_mib", b"min_file_mib", "shared_by_teams", b"shared_by_teams", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_gib: _TypeAlias = _typing.Literal["max_gib"]  # noqa: Y015
+    _WhichOneofArgType__max_gib: _TypeAlias = _typing.Literal["_max_gib", b"_max_gib"]  # noqa: Y015
+    _WhichOneofReturnType__min_file_mib: _TypeAlias = _typing.Literal["min_file_mib"]  # noqa: Y015
+    _WhichOneofArgType__min_file_mib: _TypeAlias = _typing.Literal["_min_file_mib", b"_min_file_mib"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_gib) -> _WhichOneofReturnType__max_gib | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_file_mib) -> _WhichOneofReturnType__min_file_mib | None: ...
+
+Global___CacheConfig: _TypeAlias = CacheConfig  # noqa: Y015
 
 @_typing.final
 class VerifierConfig(_message.Message):

@@ -48,6 +48,7 @@ class StoragePlan(_message.Message):
     EMPTY_FILES_FIELD_NUMBER: _builtins.int
     MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    CACHE_BINDS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Always 4. Any other version is refused."""
     task_id: _builtins.str
@@ -92,6 +93,12 @@ class StoragePlan(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Things that the task's author should know, for `system_logs`."""
 
+    @_builtins.property
+    def cache_binds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The paths of inputs that may be mounted from the input cache. `mounts`
+        covers them too, so a reader that ignores this field gets a copy of each.
+        """
+
     def __init__(
         self,
         *,
@@ -107,10 +114,11 @@ class StoragePlan(_message.Message):
         empty_files: _abc.Iterable[_builtins.str] | None = ...,
         missing_outputs: _config_pb2.MissingOutputs.ValueType = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        cache_binds: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binds", b"binds", "directories", b"directories", "empty_files", b"empty_files", "inputs", b"inputs", "missing_outputs", b"missing_outputs", "mounts", b"mounts", "outputs", b"outputs", "s3_read_mounts", b"s3_read_mounts", "s3_write_mounts", b"s3_write_mounts", "task_id", b"task_id", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binds", b"binds", "cache_binds", b"cache_binds", "directories", b"directories", "empty_files", b"empty_files", "inputs", b"inputs", "missing_outputs", b"missing_outputs", "mounts", b"mounts", "outputs", b"outputs", "s3_read_mounts", b"s3_read_mounts", "s3_write_mounts", b"s3_write_mounts", "task_id", b"task_id", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -342,7 +350,9 @@ class Bind(_message.Message):
     source: _builtins.str
     """The file or directory on the read mount, as the transfer service sees it."""
     volume: _builtins.str
-    """The volume of `Kubernetes.Storage` that holds it."""
+    """The volume of `Kubernetes.Storage` that holds it. In `StageSummary.binds`
+    it is `tesferry-cache`, and the other fields are about the cache's directory.
+    """
     sub_path: _builtins.str
     """The same place, relative to that volume's root."""
     def __init__(

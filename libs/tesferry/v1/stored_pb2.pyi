@@ -312,6 +312,7 @@ class Checkpoint(_message.Message):
     INPUT_TYPES_FIELD_NUMBER: _builtins.int
     OUTPUT_TYPES_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
+    CACHE_BINDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def log(self) -> _task_pb2.TaskLog:
         """The task's log so far."""
@@ -328,6 +329,10 @@ class Checkpoint(_message.Message):
     def proof(self) -> _verifier_pb2.VerifyRequest:
         """The receipts and their summary, while they are being verified."""
 
+    @_builtins.property
+    def cache_binds(self) -> _containers.RepeatedCompositeFieldContainer[_plan_pb2.Bind]:
+        """The inputs that staging left in the input cache."""
+
     def __init__(
         self,
         *,
@@ -335,10 +340,11 @@ class Checkpoint(_message.Message):
         input_types: _abc.Iterable[_task_pb2.FileType.ValueType] | None = ...,
         output_types: _abc.Iterable[_task_pb2.FileType.ValueType] | None = ...,
         proof: _verifier_pb2.VerifyRequest | None = ...,
+        cache_binds: _abc.Iterable[_plan_pb2.Bind] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "proof", b"proof"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["input_types", b"input_types", "log", b"log", "output_types", b"output_types", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_binds", b"cache_binds", "input_types", b"input_types", "log", b"log", "output_types", b"output_types", "proof", b"proof"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,6 +24,70 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _CacheBinding:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheBindingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheBinding.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_BINDING_UNSPECIFIED: _CacheBinding.ValueType  # 0
+    """None: every input is put in the workspace."""
+    CACHE_BINDING_CACHED_FILES: _CacheBinding.ValueType  # 1
+    """Those of their files that are cached. The workspace gets an empty file for
+    each, and all other files as usual.
+    """
+    CACHE_BINDING_WHOLE_INPUTS: _CacheBinding.ValueType  # 2
+    """Each of them whole, cached or not, for a caller that has chosen its mounts
+    already. Staging fails if the cache's directory cannot be written.
+    """
+
+class CacheBinding(_CacheBinding, metaclass=_CacheBindingEnumTypeWrapper):
+    """Which of a plan's `cache_binds` staging leaves in the input cache."""
+
+CACHE_BINDING_UNSPECIFIED: CacheBinding.ValueType  # 0
+"""None: every input is put in the workspace."""
+CACHE_BINDING_CACHED_FILES: CacheBinding.ValueType  # 1
+"""Those of their files that are cached. The workspace gets an empty file for
+each, and all other files as usual.
+"""
+CACHE_BINDING_WHOLE_INPUTS: CacheBinding.ValueType  # 2
+"""Each of them whole, cached or not, for a caller that has chosen its mounts
+already. Staging fails if the cache's directory cannot be written.
+"""
+Global___CacheBinding: _TypeAlias = CacheBinding  # noqa: Y015
+
+class _CacheUse:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheUseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheUse.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_USE_UNSPECIFIED: _CacheUse.ValueType  # 0
+    """Nothing."""
+    CACHE_USE_FILLED: _CacheUse.ValueType  # 1
+    """A miss: the file was downloaded, and is now in the cache too."""
+    CACHE_USE_COPIED: _CacheUse.ValueType  # 2
+    """A hit, copied and checked against its CRC."""
+    CACHE_USE_CLONED: _CacheUse.ValueType  # 3
+    """A hit, cloned by the filesystem."""
+    CACHE_USE_BOUND: _CacheUse.ValueType  # 4
+    """A hit, left in the cache for the runtime to mount."""
+
+class CacheUse(_CacheUse, metaclass=_CacheUseEnumTypeWrapper):
+    """What the input cache did for a file."""
+
+CACHE_USE_UNSPECIFIED: CacheUse.ValueType  # 0
+"""Nothing."""
+CACHE_USE_FILLED: CacheUse.ValueType  # 1
+"""A miss: the file was downloaded, and is now in the cache too."""
+CACHE_USE_COPIED: CacheUse.ValueType  # 2
+"""A hit, copied and checked against its CRC."""
+CACHE_USE_CLONED: CacheUse.ValueType  # 3
+"""A hit, cloned by the filesystem."""
+CACHE_USE_BOUND: CacheUse.ValueType  # 4
+"""A hit, left in the cache for the runtime to mount."""
+Global___CacheUse: _TypeAlias = CacheUse  # noqa: Y015
+
 class _Route:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -78,10 +142,13 @@ class StageInputsRequest(_message.Message):
     WORKSPACE_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     FIRST_ANSWER_TIMEOUT_FIELD_NUMBER: _builtins.int
+    CACHE_BINDING_FIELD_NUMBER: _builtins.int
     workspace: _builtins.str
     """Absolute path of the workspace, as the service sees it."""
     more: _builtins.bool
     """Set on every part but the last."""
+    cache_binding: Global___CacheBinding.ValueType
+    """What the caller will do about `plan.cache_binds`."""
     @_builtins.property
     def plan(self) -> _plan_pb2.StoragePlan:
         """The planner's plan. See `StoragePlan` for how parts merge."""
@@ -100,10 +167,11 @@ class StageInputsRequest(_message.Message):
         workspace: _builtins.str = ...,
         more: _builtins.bool = ...,
         first_answer_timeout: _duration_pb2.Duration | None = ...,
+        cache_binding: Global___CacheBinding.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_answer_timeout", b"first_answer_timeout", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_answer_timeout", b"first_answer_timeout", "more", b"more", "plan", b"plan", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_binding", b"cache_binding", "first_answer_timeout", b"first_answer_timeout", "more", b"more", "plan", b"plan", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -153,19 +221,36 @@ class StageSummary(_message.Message):
 
     FILE_COUNT_FIELD_NUMBER: _builtins.int
     FAILURE_COUNT_FIELD_NUMBER: _builtins.int
+    CACHE_HITS_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_SAVED_FIELD_NUMBER: _builtins.int
+    BINDS_FIELD_NUMBER: _builtins.int
     file_count: _builtins.int
     """The files that are in place."""
     failure_count: _builtins.int
     """The results that carried a failure."""
+    cache_hits: _builtins.int
+    """The files that came from the input cache."""
+    cache_bytes_saved: _builtins.int
+    """Their size, which was not downloaded."""
+    @_builtins.property
+    def binds(self) -> _containers.RepeatedCompositeFieldContainer[_plan_pb2.Bind]:
+        """What executors must mount read-only, last, in place of any of the plan's
+        mounts at the same path. Add them to the plan's `binds` for publishing.
+        They stay in the cache until RemoveWorkspace.
+        """
+
     def __init__(
         self,
         *,
         file_count: _builtins.int = ...,
         failure_count: _builtins.int = ...,
+        cache_hits: _builtins.int = ...,
+        cache_bytes_saved: _builtins.int = ...,
+        binds: _abc.Iterable[_plan_pb2.Bind] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure_count", b"failure_count", "file_count", b"file_count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binds", b"binds", "cache_bytes_saved", b"cache_bytes_saved", "cache_hits", b"cache_hits", "failure_count", b"failure_count", "file_count", b"file_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -305,6 +390,7 @@ class FileResult(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     EVIDENCE_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """The position of its entry in the task's `inputs` or `outputs`."""
     path: _builtins.str
@@ -321,6 +407,8 @@ class FileResult(_message.Message):
     """Something for `system_logs` that is no failure, such as a pattern without a match."""
     evidence: _builtins.str
     """What a downloaded file was checked against, or `none`. Empty for any other result."""
+    cache: Global___CacheUse.ValueType
+    """What the input cache did for a downloaded file."""
     @_builtins.property
     def failure(self) -> _failure_pb2.Failure:
         """Set when it failed."""
@@ -342,10 +430,11 @@ class FileResult(_message.Message):
         warning: _builtins.str = ...,
         receipt: _receipt_pb2.Receipt | None = ...,
         evidence: _builtins.str = ...,
+        cache: Global___CacheUse.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "receipt", b"receipt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "failure", b"failure", "index", b"index", "path", b"path", "receipt", b"receipt", "route", b"route", "size_bytes", b"size_bytes", "type", b"type", "url", b"url", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "evidence", b"evidence", "failure", b"failure", "index", b"index", "path", b"path", "receipt", b"receipt", "route", b"route", "size_bytes", b"size_bytes", "type", b"type", "url", b"url", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
