@@ -29,6 +29,7 @@ from tesferry.v1.planner_pb2 import (
 )
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.transfer_pb2 import (
+    CacheBinding,
     PublishOutputsRequest,
     PublishOutputsResponse,
     RemoveWorkspaceRequest,
@@ -103,11 +104,14 @@ class Client:
         *,
         watch: Watcher[StageInputsResponse] = _unwatched,
         cancel: CancelToken | None = None,
+        cache_binding: CacheBinding.ValueType = CacheBinding.CACHE_BINDING_UNSPECIFIED,
     ) -> Staging:
         """Put the inputs in the workspace."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).StageInputs
-        request = StageInputsRequest(plan=plan, workspace=os.fspath(workspace))
+        request = StageInputsRequest(
+            plan=plan, workspace=os.fspath(workspace), cache_binding=cache_binding
+        )
         if self._first_answer_timeout:
             request.first_answer_timeout.FromNanoseconds(int(self._first_answer_timeout * 1e9))
         entry_paths = {entry.path for entry in plan.inputs}
@@ -117,6 +121,7 @@ class Client:
             for response in transfer.stream(method, parts.split(request), _has_summary):
                 watch(response)
                 staging.record(response.results, entry_paths)
+                staging.summary = response.summary
             return staging
 
         return transfer.repeat(attempt, cancel)

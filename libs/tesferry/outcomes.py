@@ -7,7 +7,7 @@ from typing import Self
 from tesferry.errors import IncompleteError
 from tesferry.v1.failure_pb2 import Failure
 from tesferry.v1.task_pb2 import FileType, OutputFileLog, TaskLog
-from tesferry.v1.transfer_pb2 import FileResult
+from tesferry.v1.transfer_pb2 import FileResult, StageSummary
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 
 
@@ -43,7 +43,9 @@ class Copied(Outcome):
 
 @dataclass
 class Staging(Copied):
-    """The outcome of StageInputs."""
+    """The outcome of StageInputs. `summary` has the cache's hits, and the binds that it left."""
+
+    summary: StageSummary = field(default_factory=StageSummary)
 
 
 @dataclass

@@ -12,9 +12,11 @@ from tesferry.documents.findings import Findings
 from tesferry.files import paths
 from tesferry.v1.config_pb2 import PodLayout
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.stored_pb2 import Submission
 from tesferry_kube import names, placement, pods, sidecar, single_pod
 from tesferry_kube.api import Object
+from tesferry_kube.cache_volume import CacheVolume
 from tesferry_kube.pod_templates import pod_templates
 from tesferry_kube.settings import LAUNCH_DIRECTORY
 from tesferry_kube.templates import merged
@@ -67,6 +69,7 @@ class Manifests:
         self.is_single = self._section.layout == PodLayout.POD_LAYOUT_SINGLE
         self.placement = placement_of(task)
         self.volumes = task_volumes(task, config, self._findings)
+        self.cache = CacheVolume(submission)
         self._worker, self._executor = pod_templates(task, config, self.placement, self._findings)
         self.worker_container = self._worker.container_name
         self.executor_container = self._executor.container_name
@@ -103,11 +106,13 @@ class Manifests:
         pod = self._worker_pod("cleaner", merged(self._worker.pod, tolerations), [], [], {})
         return self._job("cleaner", pod, {})
 
-    def executor_pod(self, index: int) -> Object:
-        """For the split layout."""
-        container = self._executor_container(index)
+    def executor_pod(self, index: int, plan: StoragePlan | None = None) -> Object:
+        """For the split layout. Once inputs are staged, `plan` has their binds from the cache."""
+        plan = plan or self._submission.plan
+        container = self._executor_container(index, plan)
         metadata = names.metadata("executor", self._task_id, self._section.jobs_namespace, index)
-        spec = {"volumes": self.volumes.sources(container["volumeMounts"])}
+        volumes = self.volumes.sources(container["volumeMounts"])
+        spec = {"volumes": volumes + self.cache.executor_volumes(plan)}
         pod = merged(
             _POD_DEFAULTS,
             _without_role([self.executor_container]),
@@ -121,10 +126,11 @@ class Manifests:
         return deepcopy(pod)
 
     def _executors(self) -> list[Object]:
-        return list(map(self._executor_container, range(len(self._submission.task.executors))))
+        plan, count = self.cache.whole_inputs(), len(self._submission.task.executors)
+        return [self._executor_container(index, plan) for index in range(count)]
 
-    def _executor_container(self, index: int) -> Object:
-        task, plan = self._submission.task, self._submission.plan
+    def _executor_container(self, index: int, plan: StoragePlan) -> Object:
+        task = self._submission.task
         executor, workspace = task.executors[index], self.volumes.workspace
         mounts: list[Object] = [
             {"name": workspace, "mountPath": each.path, "subPath": f"{task.id}/{each.sub_path}"}
@@ -134,7 +140,7 @@ class Manifests:
             {
                 "name": each.volume,
                 "mountPath": each.path,
-                "subPath": each.sub_path,
+                "subPath": self.cache.sub_path(each, has_own_pod=not self.is_single),
                 "readOnly": True,
             }
             for each in plan.binds
@@ -173,7 +179,7 @@ class Manifests:
             {"name": "tesferry-tmp", "mountPath": "/tmp"},
         ]
         volumes = self.volumes.sources([shared[0], *store_mounts])
-        volumes.append({"name": "tesferry-tmp", "emptyDir": {}})
+        volumes += [{"name": "tesferry-tmp", "emptyDir": {}}, *self.cache.sidecar_volumes()]
 
         def mounted(sources: Mapping[str, Object]) -> list[Object]:
             mounts = []
@@ -202,7 +208,7 @@ class Manifests:
             "args": sidecar.ARGUMENTS,
             "restartPolicy": "Always",
             "env": store_environment,
-            "volumeMounts": shared + store_mounts + mounted(sources),
+            "volumeMounts": shared + store_mounts + self.cache.sidecar_mounts() + mounted(sources),
         }
         if not self._section.HasField("run_as_user"):
             # Executors leave files of any owner and mode, to be read and removed.

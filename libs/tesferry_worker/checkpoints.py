@@ -1,7 +1,9 @@
 """A task's finished work, stored so that another worker can continue from it."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
+from tesferry.v1.plan_pb2 import Bind
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import Task
 from tesferry.v1.verifier_pb2 import VerifyRequest
@@ -27,13 +29,16 @@ class CheckpointStore(Protocol):
         """Replace the latest checkpoint."""
 
 
-def checkpoint_of(task: Task, proof: VerifyRequest | None = None) -> Checkpoint:
+def checkpoint_of(
+    task: Task, proof: VerifyRequest | None = None, cache_binds: Iterable[Bind] = ()
+) -> Checkpoint:
     """All that a worker has added to a task. Inline content is not stored again."""
     return Checkpoint(
         log=task.logs[-1],
         input_types=[each.type for each in task.inputs],
         output_types=[each.type for each in task.outputs],
         proof=proof,
+        cache_binds=cache_binds,
     )
 
 

@@ -1,6 +1,6 @@
 """The task lifecycle: plan, stage, execute, publish and verify, through the public API alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,9 +9,11 @@ from tesferry.backend_parameters import placement_of, report_unhonoured
 from tesferry.documents.findings import Findings
 from tesferry.errors import describe
 from tesferry.outcomes import Outcome, Verification
+from tesferry.storage.cache_layout import with_binds
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry.v1.plan_pb2 import Bind, StoragePlan
 from tesferry.v1.task_pb2 import State, Task
+from tesferry.v1.transfer_pb2 import CacheBinding
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_worker import task_log
 from tesferry_worker.checkpoints import CheckpointStore, checkpoint_of, restore
@@ -36,6 +38,7 @@ class Worker:
         observer: Observer | None = None,
         checkpoints: CheckpointStore | None = None,
         cancel: CancelToken | None = None,
+        cache_binding: CacheBinding.ValueType = CacheBinding.CACHE_BINDING_CACHED_FILES,
     ) -> None:
         self.task = task
         self.workspace = workspace
@@ -44,6 +47,8 @@ class Worker:
         self._checkpoints = checkpoints
         self._cancel = cancel or CancelToken()
         self._log = task.logs[-1]
+        self._cache_binding = cache_binding
+        self._cache_binds: Sequence[Bind] = ()
         self._restored_proof: VerifyRequest | None = None
         self._has_unverified_outputs = False
 
@@ -80,6 +85,7 @@ class Worker:
         if self._checkpoints:
             checkpoint = self._checkpoints.load()
             restore(self.task, checkpoint)
+            self._cache_binds = checkpoint.cache_binds
             self._restored_proof = checkpoint.proof if checkpoint.HasField("proof") else None
 
     def run_remaining_phases(
@@ -143,14 +149,27 @@ class Worker:
             self.workspace,
             watch=lambda response: self._observer.copied(response.progress),
             cancel=self._cancel,
+            cache_binding=self._cache_binding,
         )
         task_log.fill_types(self.task.inputs, staging.types)
+        self._cache_binds = staging.summary.binds
+        if hits := staging.summary.cache_hits:
+            saved = staging.summary.cache_bytes_saved
+            self._log.metadata.update(cache_hits=str(hits), cache_bytes_saved=str(saved))
         self._check(staging)
+        is_whole = self._cache_binding == CacheBinding.CACHE_BINDING_WHOLE_INPUTS
+        if is_whole and len(self._cache_binds) != len(plan.cache_binds):
+            raise TesferryError(
+                Reason.REASON_INVALID_CONFIG,
+                "executors mount inputs from the cache, but the transfer service left none there. "
+                "Give it the planner's Transfer.Cache.",
+            )
 
     def execute(self, plan: StoragePlan, runtime: Runtime) -> None:
         """Run the executors that have no log yet, in order, until one fails."""
         self.task.state = State.RUNNING
         self._begin(Phase.EXECUTING, len(self.task.executors))
+        plan = with_binds(plan, self._cache_binds)
         for index in range(len(self._log.logs), len(self.task.executors)):
             if self.executor_failed:
                 return
@@ -185,7 +204,7 @@ class Worker:
         self._has_unverified_outputs = True
         self._begin(Phase.PUBLISHING)
         publication = self._client.publish(
-            plan,
+            with_binds(plan, self._cache_binds),
             self.workspace,
             executor_failed=self.executor_failed,
             watch=lambda response: self._observer.copied(response.progress),
@@ -249,7 +268,7 @@ class Worker:
 
     def _save_checkpoint(self, proof: VerifyRequest | None = None) -> None:
         if self._checkpoints:
-            self._checkpoints.save(checkpoint_of(self.task, proof))
+            self._checkpoints.save(checkpoint_of(self.task, proof, self._cache_binds))
 
     def _begin(self, phase: Phase, total: int = 0) -> None:
         self._cancel.check()

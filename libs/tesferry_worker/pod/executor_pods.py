@@ -38,7 +38,7 @@ class SplitRuntime(ContainerRuntime):
     def _start(self, step: Step) -> None:
         self.remove_executors()
         self._directory(step).prepare(step)
-        manifest = self._manifests.executor_pod(step.index)
+        manifest = self._manifests.executor_pod(step.index, step.plan)
         clock, since, pause = pods.StartClock(self._record.head), datetime.now(UTC), 1
         while refusal := self._create(step, manifest):
             if clock.has_queued_too_long(since):

@@ -12,6 +12,7 @@ from tesferry import CancelToken, Client, ClusterError, Credentials, TesferryErr
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Submission, TaskHead
 from tesferry.v1.task_pb2 import State
+from tesferry.v1.transfer_pb2 import CacheBinding
 from tesferry_kube import pods, sidecar
 from tesferry_kube.api import Api
 from tesferry_kube.manifests import TLS_DIRECTORY, Manifests
@@ -120,6 +121,9 @@ class _WorkerProcess:
             observer=writer,
             checkpoints=writer,
             cancel=cancel,
+            cache_binding=CacheBinding.CACHE_BINDING_WHOLE_INPUTS
+            if self._manifests.is_single
+            else CacheBinding.CACHE_BINDING_CACHED_FILES,
         )
         worker.note(*self._plan.warnings)
         worker.restore_checkpoint()
@@ -175,7 +179,8 @@ class _WorkerProcess:
             is_due = not head.status.keeps_workspace
         else:
             is_due = head.HasField("hand_over") and not head.hand_over.needs_workspace
-        if is_due and head.has_workspace:
+        # A workspace that goes with its Pod would leave its inputs pinned in the cache.
+        if is_due and (head.has_workspace or self._plan.cache_binds):
             self._client.remove_workspace(self._record.task_id, self._workspace)
             self._record.update(_forget_workspace)
 

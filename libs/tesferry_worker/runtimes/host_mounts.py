@@ -12,6 +12,7 @@ from tesferry import StorageError
 from tesferry.errors import from_os_error, quoted
 from tesferry.files import paths
 from tesferry.files.rooted import Root
+from tesferry.storage.cache_layout import CACHE_VOLUME
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
 
@@ -54,7 +55,9 @@ def open_as_executor(plan: StoragePlan, workspace: Root, path: str) -> tuple[int
 
 
 def _on_read_mount(plan: StoragePlan, bind: Bind) -> tuple[str, str]:
-    """The root of the route that a bind comes from, and its name there."""
+    """The root of the route or cache part that a bind comes from, and its name there."""
+    if bind.volume == CACHE_VOLUME:
+        return bind.source.removesuffix(f"/{bind.sub_path}"), bind.sub_path
     roots = (route.root for route in plan.s3_read_mounts)
     root = max((root for root in roots if paths.contains(root, bind.source)), key=len)
     return root, paths.below(bind.source, root) or ""

@@ -81,6 +81,8 @@ def checked_modes(
                 modes[name] = _modes_of(api, claim.name, claim.field, problems)
         if shared := config.kubernetes.sidecar.transfer_claim:
             _modes_of(api, shared, "Kubernetes.Sidecar.TransferClaim (TRANSFER_PVC_NAME)", problems)
+        if cache := config.transfer.cache.claim:
+            _modes_of(api, cache, "Transfer.Cache.Claim", problems)
     if problems:
         raise ClusterError.from_failures(problems)
     findings = Findings(Reason.REASON_INVALID_CONFIG)

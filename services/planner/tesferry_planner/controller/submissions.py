@@ -40,6 +40,7 @@ def prepare(task: Task, config: Config, api: Api | None = None) -> Submission:
     modes = checked_modes(api, manifests.volumes, config, bound)
     if not manifests.is_single:
         submission.same_node = needs_one_node(manifests.volumes, modes, bound)
+        submission.same_node |= manifests.cache.needs_one_node
         _check_executor_pods(submission, manifests, findings)
     submission.plan.warnings.extend(findings.warnings)
     return submission

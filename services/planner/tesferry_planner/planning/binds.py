@@ -1,13 +1,15 @@
-"""`Stage: bind`: the inputs that executors can take straight from a read mount."""
+"""The inputs that executors can take straight from a read mount, or from the input cache."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import islice
 
 from tesferry.documents.findings import Findings
 from tesferry.files import paths
 from tesferry.storage import urls
+from tesferry.storage.cache_layout import MOST_BINDS
 from tesferry.storage.routes import find_route, is_plain_key, name_on_mount
-from tesferry.v1.config_pb2 import StageMode
-from tesferry.v1.plan_pb2 import Bind, StoragePlan
+from tesferry.v1.config_pb2 import CacheConfig, StageMode
+from tesferry.v1.plan_pb2 import Bind, PlannedInput, StoragePlan
 from tesferry_kube.storage_config import VolumeMount
 from tesferry_planner.planning.mounted_routes import Routes
 from tesferry_planner.planning.trie import PathTrie, Place
@@ -46,6 +48,25 @@ def plan_binds(
         others = f" (and {len(indices) - 1} more)" if len(indices) > 1 else ""
         findings.warn(f"inputs[{indices[0]}]{others}", f"is copied, not bound, because {why}.")
     return sorted(binds, key=lambda bind: bind.path)
+
+
+def plan_cache_binds(
+    plan: StoragePlan, trie: PathTrie, routes: Routes, cache: CacheConfig
+) -> list[str]:
+    """The paths of inputs that may be bound from the cache. The others get a copy, as ever."""
+    prefixes = tuple(cache.bind_prefixes)
+    sources = Counter(entry.path for entry in plan.inputs) if prefixes else {}
+
+    def may_bind(entry: PlannedInput) -> bool:
+        if not entry.url.startswith(prefixes) or sources[entry.path] > 1:
+            return False
+        if urls.scheme(entry.url) == "s3":
+            target = urls.s3_object(entry.url)
+            if any(find_route([route], route.endpoint, target) for route in routes.reads):
+                return False
+        return not _overlap(trie[entry.path])
+
+    return sorted(entry.path for entry in islice(filter(may_bind, plan.inputs), MOST_BINDS))
 
 
 def _obstacle(key: str, mount: VolumeMount, can_bind: bool) -> str:

@@ -12,7 +12,7 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.task_pb2 import Task
 from tesferry_planner.planning import validation
-from tesferry_planner.planning.binds import plan_binds
+from tesferry_planner.planning.binds import plan_binds, plan_cache_binds
 from tesferry_planner.planning.entries import plan_inputs, plan_outputs
 from tesferry_planner.planning.layout import Layout
 from tesferry_planner.planning.mounted_routes import Routes, resolve_routes
@@ -69,6 +69,9 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
     findings.check()
 
     plan.binds.extend(plan_binds(plan, layout.trie, rules.routes, findings, can_bind=can_bind))
+    if can_bind:
+        cache = config.transfer.cache
+        plan.cache_binds.extend(plan_cache_binds(plan, layout.trie, rules.routes, cache))
     plan_mounts(layout, plan, findings)
     plan.warnings.extend(rules.warnings + findings.warnings)
     if plan.ByteSize() > _PLAN_BYTES:
