@@ -1076,6 +1076,7 @@ class GatewayConfig(_message.Message):
     KEEP_WORKSPACES_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
     MEMORY_GB_FIELD_NUMBER: _builtins.int
+    OIDC_FIELD_NUMBER: _builtins.int
     database: _builtins.str
     """`sqlite:////PATH/FILE` or `postgresql://USER:PASSWORD@HOST/NAME`. Default
     `tesferry/gateway.db` in the user's state directory. The variable
@@ -1103,6 +1104,10 @@ class GatewayConfig(_message.Message):
         ended. By default it is removed at once.
         """
 
+    @_builtins.property
+    def oidc(self) -> _containers.RepeatedCompositeFieldContainer[Global___OidcIssuer]:
+        """The OpenID Connect issuers whose tokens are accepted, beside keys."""
+
     def __init__(
         self,
         *,
@@ -1115,10 +1120,11 @@ class GatewayConfig(_message.Message):
         keep_workspaces: _duration_pb2.Duration | None = ...,
         cores: _builtins.int | None = ...,
         memory_gb: _builtins.float | None = ...,
+        oidc: _abc.Iterable[Global___OidcIssuer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cores", b"_cores", "_max_active", b"_max_active", "_max_queued_mib", b"_max_queued_mib", "_max_queued_tasks", b"_max_queued_tasks", "_memory_gb", b"_memory_gb", "cores", b"cores", "keep_workspaces", b"keep_workspaces", "max_active", b"max_active", "max_queued_mib", b"max_queued_mib", "max_queued_tasks", b"max_queued_tasks", "memory_gb", b"memory_gb", "retention", b"retention"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cores", b"_cores", "_max_active", b"_max_active", "_max_queued_mib", b"_max_queued_mib", "_max_queued_tasks", b"_max_queued_tasks", "_memory_gb", b"_memory_gb", "cores", b"cores", "database", b"database", "keep_workspaces", b"keep_workspaces", "lost_node_retries", b"lost_node_retries", "max_active", b"max_active", "max_queued_mib", b"max_queued_mib", "max_queued_tasks", b"max_queued_tasks", "memory_gb", b"memory_gb", "retention", b"retention"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cores", b"_cores", "_max_active", b"_max_active", "_max_queued_mib", b"_max_queued_mib", "_max_queued_tasks", b"_max_queued_tasks", "_memory_gb", b"_memory_gb", "cores", b"cores", "database", b"database", "keep_workspaces", b"keep_workspaces", "lost_node_retries", b"lost_node_retries", "max_active", b"max_active", "max_queued_mib", b"max_queued_mib", "max_queued_tasks", b"max_queued_tasks", "memory_gb", b"memory_gb", "oidc", b"oidc", "retention", b"retention"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cores: _TypeAlias = _typing.Literal["cores"]  # noqa: Y015
     _WhichOneofArgType__cores: _TypeAlias = _typing.Literal["_cores", b"_cores"]  # noqa: Y015
@@ -1142,3 +1148,39 @@ class GatewayConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_gb) -> _WhichOneofReturnType__memory_gb | None: ...
 
 Global___GatewayConfig: _TypeAlias = GatewayConfig  # noqa: Y015
+
+@_typing.final
+class OidcIssuer(_message.Message):
+    """An OpenID Connect issuer. Anyone to whom it gives a token for `Audience` may run tasks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ISSUER_FIELD_NUMBER: _builtins.int
+    AUDIENCE_FIELD_NUMBER: _builtins.int
+    JWKS_URL_FIELD_NUMBER: _builtins.int
+    ADMIN_SUBJECTS_FIELD_NUMBER: _builtins.int
+    issuer: _builtins.str
+    """Exactly as the `iss` of its tokens. An https URL, or http on loopback."""
+    audience: _builtins.str
+    """What a token's `aud` must be, or contain."""
+    jwks_url: _builtins.str
+    """Where its public keys are. By default its discovery document says."""
+    @_builtins.property
+    def admin_subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The `sub` of each person who may see and cancel everyone's tasks."""
+
+    def __init__(
+        self,
+        *,
+        issuer: _builtins.str = ...,
+        audience: _builtins.str = ...,
+        jwks_url: _builtins.str = ...,
+        admin_subjects: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_subjects", b"admin_subjects", "audience", b"audience", "issuer", b"issuer", "jwks_url", b"jwks_url"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OidcIssuer: _TypeAlias = OidcIssuer  # noqa: Y015
