@@ -1,19 +1,21 @@
 """`tesferry serve`."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 import structlog
+from click.core import ParameterSource
 
-from tesferry import CanceledError, ServiceError, limits
+from tesferry import CanceledError, Credentials, ServiceError, limits
 from tesferry.errors import quoted
 from tesferry.rpc.server import Access, Server
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.commands import options
-from tesferry_cli.services import load_service, stop_server
+from tesferry_cli.services import Remotes, load_service, stop_server
 from tesferry_cli.signals import cancel_on_signals
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ def _address(context: click.Context, parameter: click.Parameter, address: str) -
 
 
 @click.command()
-@click.argument("service", type=click.Choice(["planner", "transfer", "verifier"]))
+@click.argument("service", type=click.Choice(["planner", "transfer", "verifier", "gateway"]))
 @options.config_option
 @click.option(
     "--listen",
@@ -66,7 +68,7 @@ def _address(context: click.Context, parameter: click.Parameter, address: str) -
     metavar="SECONDS",
     default=20,
     show_default=True,
-    help="How long running calls may take after SIGTERM.",
+    help="How long running calls, or a gateway's local tasks, may take after SIGTERM.",
 )
 @click.option(
     "--max-calls",
@@ -76,6 +78,30 @@ def _address(context: click.Context, parameter: click.Parameter, address: str) -
     show_default=True,
     help="Refuse calls beyond this many at once.",
 )
+@click.option(
+    "--runtime",
+    type=click.Choice(["container", "sandbox", "process"]),
+    help="Gateway: where executors run. Default: container if it works, else sandbox.",
+)
+@click.option(
+    "--planner",
+    metavar="ADDR",
+    default="",
+    help="Gateway: run tasks on Kubernetes, through this planner.",
+)
+@options.pem_option(
+    "--planner-tls-ca", "Gateway: call the planner by TLS, trusting this authority."
+)
+@options.pem_option("--planner-tls-cert", "Gateway: present this certificate to the planner.")
+@options.pem_option("--planner-tls-key", "Gateway: that certificate's key.")
+@click.option(
+    "--planner-tls-server-name",
+    metavar="NAME",
+    default="",
+    help="Gateway: expect this name in the planner's certificate.",
+)
+@options.token_option("Gateway: send the planner this bearer token.", "planner-token")
+@click.option("--no-auth", is_flag=True, help="Gateway: ask for no key. Only on loopback.")
 def serve(
     service: str,
     config: Config,
@@ -89,9 +115,24 @@ def serve(
     insecure: bool,
     grace: float,
     max_calls: int,
+    runtime: str | None,
+    no_auth: bool,
+    **planner_flags: Any,
 ) -> None:
-    """Serve one of the three services until SIGTERM."""
+    """Serve one of the three gRPC services, or the TES gateway, until SIGTERM."""
     stop = cancel_on_signals()
+    if service == "gateway":
+        from tesferry_cli.gateway_process import serve_gateway
+        from tesferry_gateway.api.http_server import Exposure
+
+        _refuse_given(("health_listen", "token", "max_calls"), "is not for the gateway.")
+        remotes = _planner_of_gateway(**planner_flags)
+        exposure = Exposure(listen, tls_cert, tls_key, tls_client_ca, insecure, no_auth)
+        if metrics_listen:
+            _serve_metrics(metrics_listen)
+        serve_gateway(config, exposure, remotes, runtime, grace, stop)
+        return
+    _refuse_given(("runtime", "no_auth", *planner_flags), "is only for the gateway.")
     loaded = load_service(service, config, on_network=not listen.startswith("unix:"))
     if metrics_listen:
         _serve_metrics(metrics_listen)
@@ -107,6 +148,32 @@ def serve(
     log.info("draining", grace=grace)
     stop_server(server, grace)
     log.info("stopped")
+
+
+def _planner_of_gateway(planner: str, **flags: Any) -> Remotes:
+    if not planner:
+        _refuse_given(flags, "needs --planner.")
+        return Remotes()
+    _refuse_given(["runtime"], "is for tasks on this machine. Leave out either it or --planner.")
+    credentials = Credentials(
+        ca=flags["planner_tls_ca"],
+        certificate=flags["planner_tls_cert"],
+        key=flags["planner_tls_key"],
+        token=flags["planner_token"],
+        server_name=flags["planner_tls_server_name"],
+    )
+    if bool(credentials.certificate) != bool(credentials.key):
+        raise click.UsageError("Give both --planner-tls-cert and --planner-tls-key, or neither.")
+    return Remotes({"planner": planner}, credentials)
+
+
+def _refuse_given(names: Collection[str], complaint: str) -> None:
+    """A flag that would have no effect must not seem to have one."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        if name in names and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{parameter.opts[0]} {complaint}")
 
 
 def _serve_metrics(address: str) -> None:

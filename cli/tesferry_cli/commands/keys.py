@@ -1,0 +1,109 @@
+"""`tesferry keys`."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+import click
+import structlog
+
+from tesferry.v1.config_pb2 import Config
+from tesferry_cli.commands import options
+
+if TYPE_CHECKING:
+    from tesferry_gateway.auth.keys import Key, KeyStore
+
+log = structlog.get_logger()
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_COLUMNS = ("id", "name", "team", "role", "status", "created", "expires")
+
+
+def _lifetime(context: click.Context, parameter: click.Parameter, text: str) -> timedelta | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", text)):
+        raise click.BadParameter("give a number and one of s, m, h and d, such as 90d.")
+    return timedelta(seconds=int(found[1]) * _UNIT_SECONDS[found[2]])
+
+
+@click.group()
+def keys() -> None:
+    """Make, list and revoke the gateway's keys.
+
+    These work on the gateway's database, whether or not it runs. Give them its --config.
+    """
+
+
+@keys.command()
+@click.argument("name")
+@click.option("--team", metavar="TEAM", default="default", help="The only team is `default`.")
+@click.option("--admin", is_flag=True, help="Let it see and cancel everyone's tasks.")
+@click.option(
+    "--expires",
+    "lifetime",
+    metavar="DURATION",
+    callback=_lifetime,
+    help="End it after this long, such as 90d or 12h. Default: never.",
+)
+@options.config_option
+def create(name: str, team: str, admin: bool, lifetime: timedelta | None, config: Config) -> None:
+    """Print a new key, which cannot be shown again.
+
+    NAME owns the tasks that the key creates, and all keys of one NAME share them.
+    """
+    with _key_store(config) as store:
+        key, secret = store.create(name, team=team, admin=admin, lifetime=lifetime)
+    log.info("key created", **_row(key))
+    click.echo(secret)
+
+
+@keys.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+@options.config_option
+def list_keys(as_json: bool, config: Config) -> None:
+    """Show every key's id, name and status."""
+    with _key_store(config) as store:
+        rows = [_row(key) for key in store.all()]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+        return
+    lines = [[name.upper() for name in _COLUMNS]]
+    lines += [[row[name] or "never" for name in _COLUMNS] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@keys.command()
+@click.argument("id_or_name", metavar="ID|NAME")
+@options.config_option
+def revoke(id_or_name: str, config: Config) -> None:
+    """End one key, or all keys of a name. Their tasks go on."""
+    with _key_store(config) as store:
+        for key in store.revoke(id_or_name):
+            log.info("key revoked", **_row(key))
+
+
+@contextmanager
+def _key_store(config: Config) -> Iterator["KeyStore"]:
+    """The gateway's libraries load only here, so that `tesferry --help` stays quick."""
+    from tesferry_gateway.auth.keys import KeyStore
+    from tesferry_gateway.database.connections import Database
+    from tesferry_gateway.settings import Settings
+
+    with Database(Settings.from_config(config).database) as database:
+        yield KeyStore(database)
+
+
+def _row(key: "Key") -> dict[str, str | None]:
+    role = "admin" if key.admin else "user"
+    times = _time(key.created_at), _time(key.expires_at)
+    return dict(zip(_COLUMNS, (key.id, key.name, key.team, role, key.status, *times), strict=True))
+
+
+def _time(moment: datetime | None) -> str | None:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ") if moment else None

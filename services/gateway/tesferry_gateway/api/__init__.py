@@ -1,0 +1,1 @@
+"""TES 1.1 over HTTP."""

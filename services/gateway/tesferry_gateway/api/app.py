@@ -1,0 +1,71 @@
+"""The gateway's routes."""
+
+import asyncio
+import threading
+
+import prometheus_client
+import structlog
+from starlette.applications import Starlette
+from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from tesferry_gateway.api.error_responses import no_such_route, wrong_method
+from tesferry_gateway.api.guard import Guard
+from tesferry_gateway.api.operations import TesOperations
+from tesferry_gateway.api.service_info import openapi_document
+from tesferry_gateway.api.views import Document
+from tesferry_gateway.auth.caller import Caller
+from tesferry_gateway.gateway import Gateway
+
+log = structlog.get_logger()
+
+PREFIXES = ("/ga4gh/tes/v1", "/v1", "")
+
+
+class _TaskId(StringConvertor):
+    regex = "[^/:]+"  # What follows a colon is a verb, as in `:cancel`.
+
+
+register_url_convertor("task_id", _TaskId())
+
+
+def create_app(
+    gateway: Gateway, service_info: Document, guard: Guard, draining: threading.Event
+) -> Starlette:
+    """Once `draining` is set, it says that it is not ready, and goes on answering."""
+
+    async def get_health(request: Request) -> Response:
+        return Response()
+
+    async def get_readiness(request: Request) -> Response:
+        if draining.is_set():
+            return JSONResponse({"message": "the gateway is shutting down."}, 503)
+        if cause := await asyncio.to_thread(gateway.why_not_ready):
+            log.warning("not ready", cause=cause)
+            return JSONResponse({"message": "the gateway is not ready. Its log says why."}, 503)
+        return Response()
+
+    async def get_metrics(request: Request, caller: Caller) -> Response:
+        text = await asyncio.to_thread(prometheus_client.generate_latest)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def get_openapi(request: Request) -> Response:
+        return JSONResponse(openapi)
+
+    tes, openapi = TesOperations(gateway, service_info), openapi_document()
+    routes = [Route("/healthz", get_health)]
+    for prefix in PREFIXES:
+        routes += [
+            guard.route(f"{prefix}/tasks/service-info", GET=tes.get_older_service_info),
+            guard.route(f"{prefix}/tasks/{{id:task_id}}", GET=tes.get_task),
+            guard.route(f"{prefix}/tasks/{{id:task_id}}:cancel", POST=tes.cancel_task),
+            guard.route(f"{prefix}/tasks", GET=tes.list_tasks, POST=tes.create_task),
+            guard.route(f"{prefix}/service-info", GET=tes.get_service_info),
+            Route(f"{prefix}/openapi.json", get_openapi),
+        ]
+    routes += [Route("/readyz", get_readiness), guard.route("/metrics", GET=get_metrics)]
+    app = Starlette(routes=routes, exception_handlers={404: no_such_route, 405: wrong_method})
+    app.router.redirect_slashes = False  # Behind a proxy, the redirect would lead to plain HTTP.
+    return app

@@ -1,0 +1,159 @@
+"""The gateway's port: what it may be exposed with, and uvicorn on it."""
+
+import asyncio
+import socket
+import ssl
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tesferry.errors import InvalidError, ServiceError, quoted
+from tesferry.storage import urls
+from tesferry.v1.failure_pb2 import Reason
+
+# Longer than clients and proxies keep an idle connection, so that none reuses one as it closes.
+_IDLE_SECONDS = 120
+_HEAD_BYTES = 64 * 1024
+_BACKLOG = 4096
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """Where the gateway listens, and what protects it there. Certificates and keys are PEM."""
+
+    listen: str
+    certificate: bytes = b""
+    key: bytes = field(default=b"", repr=False)
+    client_ca: bytes = b""
+    behind_proxy: bool = False
+    no_auth: bool = False
+
+    def __post_init__(self) -> None:
+        is_local = urls.is_local(self.listen)
+        if self.listen.startswith("unix:"):
+            problem = "is a Unix socket, which no engine can call. Give HOST:PORT."
+        elif bool(self.certificate) != bool(self.key) or (self.client_ca and not self.certificate):
+            problem = "cannot serve TLS without both --tls-cert and --tls-key. Give both."
+        elif self.no_auth and not is_local:
+            problem = (
+                "can be reached from other machines, and --no-auth would let them run anything. "
+                "Listen on a loopback address such as 127.0.0.1, or use keys."
+            )
+        elif not (is_local or self.certificate or self.behind_proxy):
+            problem = (
+                "can be reached from other machines, so keys would cross the network in clear. "
+                "Give --tls-cert and --tls-key, or --insecure behind a proxy that serves TLS."
+            )
+        else:
+            return
+        raise InvalidError(Reason.REASON_INVALID_CONFIG, f"{quoted(self.listen)} {problem}")
+
+    @property
+    def any_host(self) -> bool:
+        """Whether any Host header will do: a rebound page has no key, and fails TLS."""
+        return not self.no_auth and bool(self.certificate or self.behind_proxy)
+
+
+class HttpServer:
+    """Holds the port from construction, and answers on it between `start` and `stop`."""
+
+    def __init__(self, exposure: Exposure) -> None:
+        self._tls = _tls_context(exposure) if exposure.certificate else None
+        self._socket = _bind(exposure.listen)
+        self.address = f"{exposure.listen.rpartition(':')[0]}:{self._socket.getsockname()[1]}"
+        self.url = f"{'https' if self._tls else 'http'}://{self.address}"
+
+    def start(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="uvloop",
+            http=_BoundedHeadProtocol,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_IDLE_SECONDS,
+        )
+        config.load()
+        config.ssl = self._tls
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), name="http", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self, grace: float) -> None:
+        """Close the port, and give running requests `grace` seconds."""
+        self._server.should_exit = True
+        self._thread.join(grace)
+        self._server.force_exit = True
+
+
+class _BoundedHeadProtocol(HttpToolsProtocol):
+    """uvicorn would buffer a stranger's headers without end, and wait for them for ever."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_bytes: int | None = 0
+        self._head_timer = self.loop.call_later(_IDLE_SECONDS, transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._head_timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > _HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers are over {_HEAD_BYTES // 1024} KiB.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._head_timer.cancel()
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+def _bind(listen: str) -> socket.socket:
+    host, _, port = listen.rpartition(":")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    address = host.strip("[]"), int(port)
+    try:
+        return socket.create_server(
+            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::"
+        )
+    except (OSError, ValueError) as error:
+        raise ServiceError(
+            Reason.REASON_INVALID_CONFIG,
+            f"cannot listen on {quoted(listen)}: {error}. Give a free HOST:PORT.",
+        ) from None
+
+
+def _tls_context(exposure: Exposure) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        with tempfile.TemporaryDirectory() as directory:  # ssl reads a key only from a file.
+            chain = Path(directory, "chain.pem")
+            chain.write_bytes(exposure.key + b"\n" + exposure.certificate)
+            context.load_cert_chain(chain, password="")
+        if exposure.client_ca:
+            context.load_verify_locations(cadata=exposure.client_ca.decode("ascii", "ignore"))
+            context.verify_mode = ssl.CERT_REQUIRED
+    except (ssl.SSLError, ValueError):
+        raise InvalidError(
+            Reason.REASON_INVALID_CONFIG,
+            "cannot serve TLS. Give PEM certificates, and --tls-cert's own key with no password.",
+        ) from None
+    return context

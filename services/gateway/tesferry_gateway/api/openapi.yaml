@@ -1,0 +1,358 @@
+openapi: 3.0.3
+info:
+  title: tesferry's Task Execution Service
+  version: 1.1.0
+  description: >-
+    GA4GH TES 1.1 as the tesferry gateway serves it, with its logins and errors. In a request, a null
+    counts as an absent field and unknown fields are skipped. An answer leaves out an optional field
+    that is empty, zero or false.
+  license: {name: Apache-2.0}
+servers:
+  - url: /ga4gh/tes/v1
+  - url: /v1
+  - url: /
+security:
+  - bearer: []
+  - basic: []
+paths:
+  /service-info:
+    get:
+      operationId: GetServiceInfo
+      summary: Describe this server
+      responses:
+        "200":
+          description: Its version, stores and backend parameters.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/ServiceInfo"}
+        "401": {$ref: "#/components/responses/NoLogin"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /tasks:
+    get:
+      operationId: ListTasks
+      summary: List the caller's tasks, or everyone's for an admin
+      description: >-
+        The newest come first. A task must pass every filter. Following the tokens never repeats a task, and never skips one
+        that existed at the first page.
+      parameters:
+        - $ref: "#/components/parameters/View"
+        - name: name_prefix
+          in: query
+          description: Keep tasks whose name starts with this text. Case counts.
+          schema: {type: string}
+        - name: state
+          in: query
+          description: Keep tasks in this state.
+          schema: {$ref: "#/components/schemas/State"}
+        - name: tag_key
+          in: query
+          description: Keep tasks that have each of these tags.
+          schema: {type: array, maxItems: 100, items: {type: string}}
+        - name: tag_value
+          in: query
+          description: The value of the `tag_key` at the same position. An empty or absent one matches any.
+          schema: {type: array, maxItems: 100, items: {type: string}}
+        - name: page_size
+          in: query
+          description: The most tasks in the page. A page of very large tasks may have fewer.
+          schema: {type: integer, minimum: 1, maximum: 2047, default: 256}
+        - name: page_token
+          in: query
+          description: The `next_page_token` of the page before.
+          schema: {type: string}
+      responses:
+        "200":
+          description: One page.
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                required: [tasks]
+                properties:
+                  tasks: {type: array, items: {$ref: "#/components/schemas/TaskInView"}}
+                  next_page_token: {type: string, description: Absent on the last page.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoLogin"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    post:
+      operationId: CreateTask
+      summary: Queue a task
+      description: Each call makes a new task. The answer comes once it is stored.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/Task"}
+            example:
+              name: greeting
+              tags: {project: demo}
+              executors: [{image: alpine, command: [echo, hello]}]
+      responses:
+        "200":
+          description: The task is queued.
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                required: [id]
+                properties:
+                  id: {type: string}
+          links:
+            get: {operationId: GetTask, parameters: {id: $response.body#/id}}
+            cancel: {operationId: CancelTask, parameters: {id: $response.body#/id}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoLogin"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "408":
+          description: The body stopped arriving.
+          content: &error
+            application/json:
+              schema: {$ref: "#/components/schemas/Error"}
+        "413": {description: The body is over 64 MiB., content: *error}
+        "415": {description: The body is not labelled application/json., content: *error}
+        "429": {description: The caller has too many tasks or bytes queued., content: *error}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /tasks/{id}:
+    get:
+      operationId: GetTask
+      summary: Read a task
+      description: >-
+        Only its owner gets `env`, `content` and the user info and queries of its URLs. A `size_bytes`
+        over 2,147,483,647 is left out for Cromwell, which cannot read it.
+      parameters:
+        - $ref: "#/components/parameters/Id"
+        - $ref: "#/components/parameters/View"
+      responses:
+        "200":
+          description: The task, in the chosen view.
+          content:
+            application/json:
+              schema: {$ref: "#/components/schemas/TaskInView"}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoLogin"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /tasks/{id}:cancel:
+    post:
+      operationId: CancelTask
+      summary: Stop a task
+      description: It is safe to repeat, and changes nothing in a task that has ended. A body is ignored.
+      parameters:
+        - $ref: "#/components/parameters/Id"
+      responses:
+        "200":
+          description: The request is stored.
+          content:
+            application/json:
+              schema: {type: object, additionalProperties: false}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/NoLogin"}
+        "403": {$ref: "#/components/responses/Forbidden"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+components:
+  securitySchemes:
+    bearer: {type: http, scheme: bearer, description: A key or an OIDC token.}
+    basic: {type: http, scheme: basic, description: Any user name. The password is a key or an OIDC token.}
+  parameters:
+    Id:
+      name: id
+      in: path
+      required: true
+      description: As CreateTask returned it.
+      schema: {type: string, minLength: 1}
+    View:
+      name: view
+      in: query
+      description: >-
+        MINIMAL is the id and the state. BASIC is all but inputs' `content`, executors' printed output
+        and `system_logs`. FULL is all.
+      schema: {type: string, enum: [MINIMAL, BASIC, FULL], default: MINIMAL}
+  responses:
+    Invalid: {description: The request or the task breaks a rule. Nothing was done., content: *error}
+    NoLogin: {description: "The key or token is missing, unknown, expired or revoked.", content: *error}
+    Forbidden: {description: The request came from another site's web page., content: *error}
+    NotFound: {description: "There is no such task, or it is someone else's.", content: *error}
+    Unavailable: {description: The database or an OIDC issuer is out of reach. Try again., content: *error}
+  schemas:
+    Error:
+      type: object
+      required: [message]
+      properties:
+        message: {type: string, description: "The cause and the remedy, with a line for each problem."}
+        findings:
+          type: array
+          description: The problems of an invalid task.
+          items:
+            type: object
+            required: [field, message]
+            properties:
+              field: {type: string, description: "Such as `outputs[2].path`. Empty for the whole task."}
+              message: {type: string}
+    ServiceInfo:
+      type: object
+      required: [id, name, type, organization, version, storage, tesResources_backend_parameters]
+      properties:
+        id: {type: string}
+        name: {type: string}
+        description: {type: string}
+        version: {type: string, description: tesferry's own version.}
+        type:
+          type: object
+          required: [group, artifact, version]
+          properties:
+            group: {type: string, enum: [org.ga4gh]}
+            artifact: {type: string, enum: [tes]}
+            version: {type: string}
+        organization:
+          type: object
+          required: [name, url]
+          properties:
+            name: {type: string}
+            url: {type: string, format: uri}
+        storage:
+          type: array
+          description: URL prefixes of the configured stores. Others may work too.
+          items: {type: string}
+        tesResources_backend_parameters:
+          type: array
+          description: The keys of `backend_parameters` that have an effect.
+          items: {type: string}
+    State:
+      type: string
+      description: The gateway never reports UNKNOWN, PAUSED or PREEMPTED.
+      enum: [UNKNOWN, QUEUED, INITIALIZING, RUNNING, PAUSED, COMPLETE, EXECUTOR_ERROR, SYSTEM_ERROR,
+             CANCELED, PREEMPTED, CANCELING]
+    Labels:
+      type: object
+      additionalProperties: {type: string}
+    FileType:
+      type: string
+      description: A hint. The gateway fills it in once it knows what exists.
+      enum: [FILE, DIRECTORY]
+    Task:
+      type: object
+      required: [executors]
+      properties:
+        name: {type: string}
+        description: {type: string}
+        inputs: &inputs {type: array, items: {$ref: "#/components/schemas/Input"}}
+        outputs: &outputs {type: array, items: {$ref: "#/components/schemas/Output"}}
+        resources: {$ref: "#/components/schemas/Resources"}
+        executors: &executors
+          type: array
+          description: They run one at a time, in order, until one fails.
+          minItems: 1
+          maxItems: 256
+          items: {$ref: "#/components/schemas/Executor"}
+        volumes: &volumes
+          type: array
+          description: Container directories that start empty, and that the executors share.
+          items: {type: string}
+        tags: {$ref: "#/components/schemas/Labels"}
+    TaskInView:
+      type: object
+      description: A task as it was created, with what has become of it.
+      additionalProperties: false
+      required: [id, state]
+      properties:
+        id: {type: string}
+        state: {$ref: "#/components/schemas/State"}
+        creation_time: {type: string, format: date-time}
+        logs: {type: array, items: {$ref: "#/components/schemas/TaskLog"}}
+        name: {type: string}
+        description: {type: string}
+        inputs: *inputs
+        outputs: *outputs
+        resources: {$ref: "#/components/schemas/Resources"}
+        executors: *executors
+        volumes: *volumes
+        tags: {$ref: "#/components/schemas/Labels"}
+    Input:
+      type: object
+      required: [path]
+      properties:
+        name: {type: string}
+        description: {type: string}
+        url: {type: string, description: "An s3, http, https, ftp or file URL, or a bare path."}
+        content: {type: string, description: "The file's text. If it is not empty, `url` is ignored."}
+        path: {type: string, description: Where the executors find it. It is absolute.}
+        type: {$ref: "#/components/schemas/FileType"}
+        streamable: {type: boolean, description: A hint that a mount may stand in for a copy.}
+    Output:
+      type: object
+      required: [url, path]
+      properties:
+        name: {type: string}
+        description: {type: string}
+        url: {type: string, description: Where it goes. Names within a directory or pattern are appended.}
+        path: {type: string, description: "Where the executors leave it, or a pattern. It is absolute."}
+        path_prefix: {type: string, description: The part of a pattern's matches that stays out of their URLs.}
+        type: {$ref: "#/components/schemas/FileType"}
+    Resources:
+      type: object
+      properties:
+        cpu_cores: {type: integer, format: int32}
+        ram_gb: {type: number}
+        disk_gb: {type: number}
+        preemptible: {type: boolean}
+        zones: {type: array, items: {type: string}}
+        backend_parameters: {$ref: "#/components/schemas/Labels"}
+        backend_parameters_strict:
+          type: boolean
+          description: Refuse the task for an unsupported parameter, in place of dropping it with a warning.
+    Executor:
+      type: object
+      required: [image, command]
+      properties:
+        image: {type: string}
+        command:
+          type: array
+          description: The program and its arguments. No shell reads them.
+          minItems: 1
+          items: {type: string}
+        workdir: {type: string, description: The container directory that it starts in.}
+        stdin: {type: string, description: The container file that it reads.}
+        stdout: {type: string, description: The container file that gets its standard output.}
+        stderr: {type: string, description: The container file that gets its standard error.}
+        env: {$ref: "#/components/schemas/Labels"}
+        ignore_error: {type: boolean, description: Record a failure and go on to the next executor.}
+    TaskLog:
+      type: object
+      additionalProperties: false
+      required: [logs, outputs]
+      properties:
+        start_time: {type: string, format: date-time}
+        end_time: {type: string, format: date-time}
+        metadata: {$ref: "#/components/schemas/Labels"}
+        logs: {type: array, items: {$ref: "#/components/schemas/ExecutorLog"}}
+        outputs: {type: array, items: {$ref: "#/components/schemas/OutputFileLog"}}
+        system_logs:
+          type: array
+          description: Warnings, and the cause of a wait or a failure.
+          items: {type: string}
+    ExecutorLog:
+      type: object
+      description: What an executor did. One that still runs has no entry.
+      additionalProperties: false
+      required: [exit_code]
+      properties:
+        start_time: {type: string, format: date-time}
+        end_time: {type: string, format: date-time}
+        stdout: {type: string, description: The end of its standard output.}
+        stderr: {type: string, description: The end of its standard error.}
+        exit_code: {type: integer, format: int32}
+    OutputFileLog:
+      type: object
+      description: One file that was published and verified.
+      additionalProperties: false
+      required: [url, path, size_bytes]
+      properties:
+        url: {type: string}
+        path: {type: string}
+        size_bytes: {type: string, pattern: "^[0-9]+$"}

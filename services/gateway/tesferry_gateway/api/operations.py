@@ -1,0 +1,113 @@
+"""The five operations of TES, for a caller who has logged in."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tesferry import parse_task
+from tesferry.errors import quoted
+from tesferry_gateway.api import client_quirks, parameters
+from tesferry_gateway.api.views import Document, View, in_view
+from tesferry_gateway.auth.caller import Caller
+from tesferry_gateway.gateway import Gateway
+from tesferry_gateway.tasks.history import StoredTask
+
+log = structlog.get_logger()
+
+# A create may wait two seconds for the planner, and must not make another wait too: after ten,
+# py-tes sends the task again and Nextflow gives up.
+_CREATING_THREADS = 128
+_OTHER_THREADS = 8
+
+
+class TesOperations:
+    """A MINIMAL poll stays on the event loop. All that blocks, or may be large, runs in threads."""
+
+    def __init__(self, gateway: Gateway, service_info: Document) -> None:
+        self._gateway = gateway
+        self._service_info = service_info
+        self._bodies = parameters.BodyReader()
+        self._creating_threads = ThreadPoolExecutor(_CREATING_THREADS, "create")
+        self._other_threads = ThreadPoolExecutor(_OTHER_THREADS, "request")
+
+    async def get_service_info(self, request: Request, caller: Caller) -> Response:
+        organization = {"name": "The operator of this gateway", "url": str(request.base_url)}
+        return JSONResponse(self._service_info | {"organization": organization})
+
+    async def get_older_service_info(self, request: Request, caller: Caller) -> Response:
+        if client_quirks.needs_older_service_info(request):
+            return JSONResponse(client_quirks.older_service_info(self._service_info))
+        return await self.get_service_info(request, caller)
+
+    async def create_task(self, request: Request, caller: Caller) -> Response:
+        def create() -> Response:
+            task_id = self._gateway.create(parse_task(body), owner=caller.name)
+            _audit("task created", task_id, request, caller)
+            return JSONResponse({"id": task_id})
+
+        async with self._bodies.json_body(request) as body:
+            return await asyncio.wrap_future(self._creating_threads.submit(create))
+
+    async def get_task(self, request: Request, caller: Caller) -> Response:
+        task_id, view = request.path_params["id"], parameters.view_of(request)
+
+        def answer(found: StoredTask | None) -> Response:
+            if found is None:
+                raise _no_such_task(task_id)
+            return JSONResponse(_document(found, view, request, caller))
+
+        if view is View.MINIMAL:
+            return answer(await self._gateway.poll(task_id, owner=caller.reachable_owner))
+        return await self._in_thread(
+            lambda: answer(self._gateway.get(task_id, owner=caller.reachable_owner))
+        )
+
+    async def list_tasks(self, request: Request, caller: Caller) -> Response:
+        """Never rate-limited: Sprocket polls by listing, and fails all of its tasks at a 429."""
+        view, size = parameters.view_of(request), parameters.page_size_of(request)
+        filters = parameters.filters_of(request, caller.reachable_owner)
+        token = request.query_params.get("page_token", "")
+
+        def answer() -> Response:
+            minimal = view is View.MINIMAL
+            page = self._gateway.list(filters, minimal=minimal, page_size=size, page_token=token)
+            tasks = [_document(found, view, request, caller) for found in page.tasks]
+            more = {"next_page_token": page.next_page_token} if page.next_page_token else {}
+            return JSONResponse({"tasks": tasks, **more})
+
+        return await self._in_thread(answer)
+
+    async def cancel_task(self, request: Request, caller: Caller) -> Response:
+        """The body is not read, since Sprocket's is `null`. Cromwell needs an object in reply."""
+        task_id = request.path_params["id"]
+
+        def cancel() -> Response:
+            if not self._gateway.cancel(task_id, owner=caller.reachable_owner):
+                raise _no_such_task(task_id)
+            _audit("task cancel requested", task_id, request, caller)
+            return JSONResponse({})
+
+        return await self._in_thread(cancel)
+
+    async def _in_thread(self, answer: Callable[[], Response]) -> Response:
+        return await asyncio.wrap_future(self._other_threads.submit(answer))
+
+
+def _document(found: StoredTask, view: View, request: Request, caller: Caller) -> Document:
+    document = in_view(found.task, view, for_owner=found.owner == caller.name)
+    return client_quirks.adapt_task(request, document)
+
+
+def _no_such_task(task_id: str) -> HTTPException:
+    """The same for another's task, so that an id reveals nothing."""
+    return HTTPException(404, f"you have no task {quoted(task_id)}. Check the id and the key.")
+
+
+def _audit(event: str, task_id: str, request: Request, caller: Caller) -> None:
+    address = request.client.host if request.client else ""
+    log.info(event, task_id=task_id, caller=caller.name, key_id=caller.key_id, address=address)

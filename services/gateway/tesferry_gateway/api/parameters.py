@@ -1,0 +1,90 @@
+"""Reading a request's query and body. What is wrong with them raises a 4xx that names the cause."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import zip_longest
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from tesferry import limits
+from tesferry.v1.task_pb2 import State
+from tesferry_gateway.api.views import View
+from tesferry_gateway.tasks.history import Filters
+
+_DEFAULT_PAGE_SIZE = 256
+_LARGEST_PAGE_SIZE = 2047
+_LARGE_BODY_BYTES = limits.MIB
+_LARGE_BODIES_AT_ONCE = 2
+_SILENT_BODY_SECONDS = 30
+
+
+def view_of(request: Request) -> View:
+    try:
+        return View(request.query_params.get("view") or View.MINIMAL)
+    except ValueError:
+        raise HTTPException(400, "view: must be MINIMAL, BASIC or FULL.") from None
+
+
+def page_size_of(request: Request) -> int:
+    text = request.query_params.get("page_size") or str(_DEFAULT_PAGE_SIZE)
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= _LARGEST_PAGE_SIZE):
+        raise HTTPException(400, f"page_size: must be a number from 1 to {_LARGEST_PAGE_SIZE}.")
+    return int(text)
+
+
+def filters_of(request: Request, owner: str | None) -> Filters:
+    query = request.query_params
+    state, states = query.get("state"), State.keys()
+    if state and state not in states:
+        raise HTTPException(400, f"state: must be one of {', '.join(states)}.")
+    keys, values = query.getlist("tag_key"), query.getlist("tag_value")
+    if any(values[len(keys) :]):
+        raise HTTPException(400, "tag_value: has no tag_key at its position. Give one for each.")
+    return Filters(
+        owner,
+        name_prefix=query.get("name_prefix", ""),
+        state=State.Value(state) if state else None,
+        tags=list(zip_longest(keys, values[: len(keys)], fillvalue="")),
+    )
+
+
+class BodyReader:
+    """Large bodies take turns, since parsing one takes many times its size in memory."""
+
+    def __init__(self) -> None:
+        self._large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+
+    @asynccontextmanager
+    async def json_body(self, request: Request) -> AsyncIterator[bytes]:
+        """The whole body. A large one keeps its turn until the block ends."""
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if media_type != "application/json":  # No web page can send it to another site unasked.
+            raise HTTPException(415, "send the task with `Content-Type: application/json`.")
+        _check_size(int(request.headers.get("content-length", 0)))
+        body, chunks = bytearray(), request.stream()
+        async with AsyncExitStack() as turn:
+            while chunk := await _next_chunk(chunks):
+                if len(body) <= _LARGE_BODY_BYTES < len(body) + len(chunk):
+                    await turn.enter_async_context(self._large_bodies)
+                body += chunk
+                _check_size(len(body))
+            whole = bytes(body)
+            body.clear()
+            yield whole
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+    try:
+        async with asyncio.timeout(_SILENT_BODY_SECONDS):
+            return await anext(chunks, b"")
+    except TimeoutError:
+        message = f"no more of the body came for {_SILENT_BODY_SECONDS} seconds. Send it again."
+        raise HTTPException(408, message, {"Connection": "close"}) from None
+
+
+def _check_size(size: int) -> None:
+    if size > limits.DOCUMENT_BYTES:
+        most = limits.DOCUMENT_BYTES // limits.MIB
+        raise HTTPException(413, f"the task is over {most} MiB. Split it.")

@@ -1,0 +1,1 @@
+"""Who is calling: keys, OIDC tokens, and the checks that keep web pages out."""
