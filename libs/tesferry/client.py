@@ -1,6 +1,7 @@
 """The calls of the three services, each repeated when it breaks."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NoReturn, Self, TypeVar
@@ -8,7 +9,7 @@ from typing import NoReturn, Self, TypeVar
 from tesferry.errors import ServiceError, TesferryError
 from tesferry.outcomes import Publication, Staging, Verification
 from tesferry.process.cancellation import CancelToken
-from tesferry.rpc import parts
+from tesferry.rpc import parts, shards
 from tesferry.rpc.connection import Connection, Credentials
 from tesferry.v1 import planner_pb2_grpc, transfer_pb2_grpc, verifier_pb2_grpc
 from tesferry.v1.failure_pb2 import Reason
@@ -70,6 +71,8 @@ class Client:
     ) -> None:
         self._first_answer_timeout = first_answer_timeout
         addresses = {"planner": planner, "transfer": transfer, "verifier": verifier}
+        # More tasks than this at once keep the replicas busy with one call each.
+        self._spreading = threading.Semaphore(2)
         self._connections = {
             service: Connection(address, credentials or Credentials(), patience)
             for service, address in addresses.items()
@@ -164,18 +167,38 @@ class Client:
         watch: Watcher[VerifyResponse] = _unwatched,
         cancel: CancelToken | None = None,
     ) -> Verification:
-        """Wait until every file of a `Publication.proof` is in its bucket, or past its deadline."""
+        """Wait until every file of a `Publication.proof` is in its bucket, or past its deadline.
+
+        A large proof is spread over the verifier's replicas. `watch` sees it as one call.
+        """
         verifier = self._connection("verifier")
         method = verifier_pb2_grpc.VerifierStub(verifier.channel).Verify
 
-        def attempt() -> Verification:
+        def verify_shard(shard: range, report: shards.Report, stop: CancelToken) -> None:
+            def attempt() -> None:
+                requests = shards.requests_for(proof, shard)
+                for response in verifier.stream(method, requests, _has_verdict):
+                    report(response)
+
+            verifier.repeat(attempt, stop)
+
+        def outcome(responses: Iterable[VerifyResponse]) -> Verification:
             verification = Verification()
-            for response in verifier.stream(method, parts.slices(proof), _has_verdict):
+            for response in responses:
                 watch(response)
                 verification.record(response)
             return verification
 
-        return verifier.repeat(attempt, cancel)
+        if (ranges := shards.shards_of(proof)) and self._spreading.acquire(blocking=False):
+            merged = shards.merged_responses(ranges, verify_shard, cancel or CancelToken())
+            try:
+                return outcome(merged)
+            finally:
+                merged.close()
+                self._spreading.release()
+        return verifier.repeat(
+            lambda: outcome(verifier.stream(method, parts.slices(proof), _has_verdict)), cancel
+        )
 
     def remove_workspace(
         self, task_id: str, workspace: Workspace, *, cancel: CancelToken | None = None
