@@ -190,8 +190,10 @@ class Client:
             return verification
 
         if (ranges := shards.shards_of(proof)) and self._spreading.acquire(blocking=False):
-            merged = shards.merged_responses(ranges, verify_shard, cancel or CancelToken())
+            cancel = cancel or CancelToken()
+            merged = shards.merged_responses(ranges, verify_shard, cancel)
             try:
+                shards.connect_to_replicas(verifier, cancel)
                 return outcome(merged)
             finally:
                 merged.close()

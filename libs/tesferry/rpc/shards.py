@@ -6,16 +6,17 @@ so any other proof goes in one call, for the verifier to refuse.
 """
 
 import contextvars
-import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from itertools import pairwise
 from queue import SimpleQueue
+from typing import Any
 
 from tesferry.errors import failure
 from tesferry.process.cancellation import CancelToken
 from tesferry.rpc import parts
+from tesferry.rpc.connection import Connection
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Receipt
 from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest, VerifyResponse, Waiting
@@ -23,8 +24,6 @@ from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest, VerifyResponse,
 # Calls take turns among the replicas, and twelve divide evenly among two, three, four or six.
 _MOST_SHARDS = 12
 _FEWEST_EXPORTS = 400
-# A new channel gives every waiting call to the first replica that it reaches. So one call goes
-# ahead, and the others follow this long after its first answer.
 _CONNECT_SECONDS = 0.25
 
 Report = Callable[[VerifyResponse], object]
@@ -47,6 +46,13 @@ def shards_of(proof: VerifyRequest) -> list[range]:
         return []
     starts = [exports[len(exports) * shard // count] for shard in range(1, count)]
     return [range(start, end) for start, end in pairwise([0, *starts, len(receipts)])]
+
+
+def connect_to_replicas(verifier: Connection, cancel: CancelToken) -> None:
+    """A new channel would give every waiting call to the first replica that it reaches."""
+    check: Any = verifier.channel.unary_unary("/grpc.health.v1.Health/Check")
+    verifier.repeat(lambda: verifier.unary(check, b""), cancel)
+    cancel.sleep(_CONNECT_SECONDS)
 
 
 def requests_for(proof: VerifyRequest, shard: range) -> Iterator[VerifyRequest]:
@@ -73,17 +79,9 @@ def merged_responses(
     """
     inbox: SimpleQueue[tuple[range, VerifyResponse] | Future[None]] = SimpleQueue()
     merger, stop = _Merger(), CancelToken()
-    answered = threading.Event()
 
     def run(shard: range) -> None:
-        def report(response: VerifyResponse) -> None:
-            answered.set()
-            inbox.put((shard, response))
-
-        if shard.start:
-            answered.wait()
-            stop.sleep(_CONNECT_SECONDS)
-        verify(shard, report, stop)
+        verify(shard, lambda response: inbox.put((shard, response)), stop)
 
     with (
         ThreadPoolExecutor(len(shards), "verify") as threads,
@@ -102,7 +100,6 @@ def merged_responses(
                     yield merger.merge(*item)
         finally:
             stop.cancel()
-            answered.set()
     yield VerifyResponse(task_verdict=merger.verdict(shards))
 
 
