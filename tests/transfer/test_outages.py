@@ -10,7 +10,7 @@ import pytest
 
 from tesferry import CanceledError, CancelToken, Client
 from tesferry_planner.service import PlannerService
-from tesferry_transfer.scheduling import retries
+from tesferry_transfer.scheduling import capacity, retries
 from tesferry_transfer.service import TransferService
 from tests.support.ferry import read_tree, reasons, write_tree
 from tests.support.ftp import ftp_server
@@ -194,3 +194,22 @@ def test_a_server_that_has_answered_is_not_taken_for_a_typo(impatient, mount):
 
     with ftp_server(mount, rule=lambda *_: None if is_over.is_set() else "421 Busy.") as server:
         impatient(inputs(server.endpoint), watch=watch).check()
+
+
+def test_a_call_that_must_queue_says_so_and_then_takes_its_turn(start, web, monkeypatch, tmp_path):
+    monkeypatch.setattr(capacity, "_DESCRIPTORS_PER_CALL", 10**12)
+    monkeypatch.setattr(capacity, "_FEWEST_CALLS", 1)
+    services = start({})
+
+    def watch(response):
+        if "queued behind other calls" in response.progress.waiting:
+            web.is_busy = lambda request: False
+
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(services.stage, *inputs(web.endpoint))
+        wait_until(lambda: web.requests)
+        plan = services.plan(inputs=[{"content": "x", "path": "/x"}])
+        services.client.stage(plan, tmp_path / "second", watch=watch).check()
+        assert not web.is_busy(None)
+
+    first.result().check()

@@ -1,6 +1,7 @@
 """The workspaces and mounts that a caller may name."""
 
 import os
+import threading
 from collections.abc import Sequence
 
 from tesferry.errors import InvalidError, from_os_error, quoted
@@ -9,6 +10,9 @@ from tesferry.files.rooted import Root
 from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.removal import remove_tree
+
+# Each holds several descriptors.
+_REMOVALS_AT_ONCE = 8
 
 
 class Directories:
@@ -22,6 +26,7 @@ class Directories:
         self._workspace_roots = [paths.normalise(root) for root in config.workspace_roots]
         self._mount_roots = [paths.normalise(root) for root in config.mount_roots]
         self._on_network = on_network
+        self._removals = threading.Semaphore(_REMOVALS_AT_ONCE)
 
     def open_workspace(self, path: str, *, create: bool = False) -> Root:
         """The workspace as a container's root."""
@@ -53,6 +58,7 @@ class Directories:
             if not os.path.lexists(path):
                 return
             with (
+                self._removals,
                 Root(base or parent or "/") as top,
                 top.subdirectory(_inside(parent, base) if base else "") as directory,
             ):
