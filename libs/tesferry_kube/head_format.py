@@ -18,7 +18,6 @@ from tesferry_kube.templates import merged
 
 _KEY = "head.json"
 _ANNOTATION = "tesferry/head"
-_VERSIONS = (1, 2)
 # The highest field numbers that 0.1.0 knows.
 _LAST_HEAD_FIELD = 13
 _LAST_STATUS_FIELD = 9
@@ -30,11 +29,11 @@ def read(config_map: Object) -> TaskHead:
         head = _parse(merged(*_documents(config_map)))
     except (json_format.ParseError, ValueError, AttributeError):
         head = TaskHead()
-    if head.version not in _VERSIONS:
+    if head.version != _version(head):
         raise ClusterError(
             Reason.REASON_UNSUPPORTED_VERSION,
             f"ConfigMap {quoted(config_map['metadata']['name'])} is version {head.version}, "
-            "and only versions 1 and 2 are read. Use the release that submitted its task.",
+            "in a form that this release does not read. Use the release that submitted its task.",
         )
     return head
 
@@ -42,7 +41,7 @@ def read(config_map: Object) -> TaskHead:
 def write(head: TaskHead, config_map: Object) -> Object:
     """A copy of the ConfigMap with this head, and with all that a later release put in it."""
     original, later = deepcopy(head), deepcopy(head)
-    original.version = 2 if head.single_pod or head.needs_job else 1
+    original.version = _version(head)
     _divide(original.status, later.status, _LAST_STATUS_FIELD)
     _divide(original, later, _LAST_HEAD_FIELD)
     data, annotation = (
@@ -52,6 +51,10 @@ def write(head: TaskHead, config_map: Object) -> Object:
     return merged(
         config_map, {"metadata": {"annotations": {_ANNOTATION: annotation}}, "data": {_KEY: data}}
     )
+
+
+def _version(head: TaskHead) -> int:
+    return 2 if head.single_pod or head.needs_job else 1
 
 
 def _documents(config_map: Object) -> tuple[Object, Object]:

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from datetime import UTC, datetime
@@ -13,12 +14,13 @@ from google.protobuf.message import Message
 
 from tesferry import limits
 from tesferry.errors import ClusterError, quoted
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase
 from tesferry.v1.stored_pb2 import Checkpoint, Chunks, HandOver, Submission, TaskHead
 from tesferry.v1.task_pb2 import State
 from tesferry_kube import head_format, names
-from tesferry_kube.api import Api, Object
+from tesferry_kube.api import Api, Object, QuotaError, tolerating
 from tesferry_kube.templates import merged
 
 M = TypeVar("M", bound=Message)
@@ -28,6 +30,8 @@ VERSION = 1
 HEADS = {names.ROLE: "task"}
 _TAG = "tesferry/chunks"
 _CHUNK_BYTES = limits.MIB // 2
+_FIRST_PLAN_CHUNK = "planx0"
+_QUOTA_RETRY_SECONDS = 5
 
 
 class Record:
@@ -63,14 +67,26 @@ class Record:
     def has_ended(self) -> bool:
         return self.head.status.HasField("end_time")
 
-    def follow(self, every: int) -> Iterator[None]:
+    @property
+    def name(self) -> str:
+        return str(self._stored["metadata"]["name"])
+
+    @property
+    def uid(self) -> str:
+        return str(self._stored["metadata"]["uid"])
+
+    @property
+    def resource_version(self) -> int:
+        return int(self._stored["metadata"]["resourceVersion"])
+
+    def follow(self, every: int, cancel: CancelToken | None = None) -> Iterator[None]:
         """Bring `head` up to date at each change, and `every` few seconds."""
-        for found in self.api.follow("ConfigMap", self._stored["metadata"]["name"], every):
+        for found in self.api.follow("ConfigMap", self.name, every, cancel):
             self._adopt_if_same(found)
             yield
 
     def refresh(self) -> None:
-        self._adopt_if_same(self.api.get("ConfigMap", self._stored["metadata"]["name"]))
+        self._adopt_if_same(self.api.get("ConfigMap", self.name))
 
     def update(self, change: Callable[[TaskHead], object]) -> None:
         """Apply `change` to the latest head, again and again until no other writer interferes."""
@@ -108,16 +124,34 @@ class Record:
         return found if found and self.owns(found) else None
 
     def store(self, message: Message) -> Chunks:
-        """Put a message in new Secrets. It counts once a head points to them."""
+        """Put a message in new Secrets. It counts once a head points to them.
+
+        Records of queued tasks can fill a quota on Secrets, and only a task's end makes room. So
+        a refused message goes into a Secret that the task has, or if that fails, waits.
+        """
         tag = f"checkpoint{secrets.token_hex(4)}"
         chunks, manifests = chunked(message, tag, self.task_id, self.api.namespace)
-        for manifest in manifests:
-            self.own(manifest)
-        return chunks
+        while True:
+            try:
+                for manifest in manifests:
+                    self.own(manifest)
+                return chunks
+            except QuotaError as error:
+                if len(manifests) == 1 and self._put_beside_plan(
+                    tag, manifests[0]["data"]["chunk"]
+                ):
+                    return Chunks(tag=tag)
+                log.warning("a checkpoint waits for quota", cause=str(error))
+                time.sleep(_QUOTA_RETRY_SECONDS)
+                self.refresh()
+                if self.has_ended or self.head.status.state == State.CANCELING:
+                    raise
 
     def discard(self, chunks: Chunks) -> None:
-        if chunks.tag:
+        if chunks.count:
             self.api.delete_all("Secret", self.owned | {_TAG: chunks.tag})
+        elif chunks.tag:
+            self._put_beside_plan(chunks.tag, None)
 
     def submission(self) -> Submission:
         return self._load(lambda head: head.submission, Submission)
@@ -129,13 +163,26 @@ class Record:
         self.api.delete_all("Secret", self.owned)
         self.api.delete("ConfigMap", self._stored["metadata"])
 
+    def _put_beside_plan(self, key: str, value: str | None) -> bool:
+        """Returns False if the Secret is full or immutable, or the Role does not allow it."""
+        with tolerating(Reason.REASON_REJECTED, Reason.REASON_ACCESS_DENIED):
+            name = names.object_name(_FIRST_PLAN_CHUNK, self.task_id)
+            self.api.patch("Secret", name, {"data": {key: value}})
+            return True
+        return False
+
     def _load(self, pointer: Callable[[TaskHead], Chunks], kind: type[M]) -> M:
         while True:
             chunks = pointer(self.head)
-            found = [self.get_owned("Secret", f"{chunks.tag}x{n}") for n in range(chunks.count)]
-            if all(found):
-                pieces = (base64.b64decode(each["data"]["chunk"]) for each in found if each)
-                return kind.FromString(gzip.decompress(b"".join(pieces)))
+            places = [(f"{chunks.tag}x{number}", "chunk") for number in range(chunks.count)]
+            if chunks.tag and not chunks.count:
+                places = [(_FIRST_PLAN_CHUNK, chunks.tag)]
+            pieces = [
+                (self.get_owned("Secret", part) or {}).get("data", {}).get(key)
+                for part, key in places
+            ]
+            if all(pieces):
+                return kind.FromString(gzip.decompress(b"".join(map(base64.b64decode, pieces))))
             self.refresh()  # A worker deletes a checkpoint once it has stored the next.
             if pointer(self.head) == chunks:
                 raise ClusterError(
@@ -161,7 +208,7 @@ def end(head: TaskHead, state: State.ValueType) -> None:
         state, head.status.keeps_workspace = State.CANCELED, False
     if state != State.SYSTEM_ERROR:
         status.ClearField("interruption")
-    head.waits_for_quota = False
+    head.waits_for_quota = head.needs_job = False
     status.state, status.phase, status.detail = state, Phase.PHASE_ENDED, ""
     status.ClearField("waiting")
     now = datetime.now(UTC)
@@ -187,9 +234,11 @@ def chunked(
     manifests = []
     for number, start in enumerate(range(0, len(packed), _CHUNK_BYTES)):
         metadata = names.metadata("record", task_id, namespace)
-        metadata["name"] = names.object_name(f"{tag}x{number}", task_id)
+        part = f"{tag}x{number}"
+        metadata["name"] = names.object_name(part, task_id)
         metadata["labels"][_TAG] = tag
-        manifests.append(secret_manifest(metadata, "chunk", packed[start : start + _CHUNK_BYTES]))
+        manifest = secret_manifest(metadata, "chunk", packed[start : start + _CHUNK_BYTES])
+        manifests.append(manifest | {"immutable": part != _FIRST_PLAN_CHUNK})
     return Chunks(tag=tag, count=len(manifests)), manifests
 
 

@@ -1,8 +1,30 @@
-"""Why admission refused an object, and whether waiting can help. Only its text tells."""
+"""The API server's refusals as errors, and whether waiting can help.
 
+Admission answers 403 to everything, so only its text tells a full quota from a broken rule.
+"""
+
+import json
 import re
+from collections.abc import Mapping
+from http import HTTPStatus
 from typing import Any
 
+import urllib3
+
+from tesferry.errors import ClusterError
+from tesferry.v1.failure_pb2 import Reason
+
+_LONGEST_RETRY_AFTER = 30
+_REASONS: dict[int, Reason.ValueType] = {
+    HTTPStatus.UNAUTHORIZED: Reason.REASON_ACCESS_DENIED,
+    HTTPStatus.FORBIDDEN: Reason.REASON_ACCESS_DENIED,
+    HTTPStatus.NOT_FOUND: Reason.REASON_NOT_FOUND,
+    HTTPStatus.CONFLICT: Reason.REASON_CONFLICT,
+}
+_REMEDIES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: ". Renew the kubeconfig's credentials, or the Pod's token.",
+    HTTPStatus.FORBIDDEN: ". Check the namespace's roles, quotas and Pod security level.",
+}
 _EXCEEDED = re.compile(r"exceeded quota: \S+, requested: (\S+), used: \S+, limited: (\S+)")
 _NOT_COUNTED_YET = "status unknown for quota"
 # A limit of zero on one of these pauses a namespace, and says nothing about one task.
@@ -12,6 +34,54 @@ _PERMANENT = re.compile(
     r"|denied (the )?request"  # A webhook, or a ValidatingAdmissionPolicy.
     r"|(maximum|minimum) \S+ usage per|max limit to request ratio"  # A LimitRange.
 )
+
+
+class QuotaError(ClusterError):
+    """A quota has no room for an object now, and may have later."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Reason.REASON_NO_SPACE, cause, retryable=True)
+
+
+class ExpiredError(ClusterError):
+    """The API server no longer has the version that a watch or a page was to start at."""
+
+
+class _BusyError(ClusterError):
+    retry_after = 0.0
+
+
+def error_of_response(method: str, kind: str, response: urllib3.BaseHTTPResponse) -> ClusterError:
+    try:
+        status = dict(json.loads(response.data))
+    except (ValueError, TypeError):  # A proxy answered.
+        status = {}
+    status = {"message": response.reason} | status | {"code": response.status}
+    if method == "POST" and status.get("reason") == "Conflict":
+        # Not AlreadyExists: admission lost a race with other creations to update a quota's usage.
+        status["code"] = HTTPStatus.SERVICE_UNAVAILABLE
+    error, seconds = error_of(kind, status), response.headers.get("Retry-After", "")
+    if isinstance(error, _BusyError) and seconds.isdecimal():
+        error.retry_after = min(int(seconds), _LONGEST_RETRY_AFTER)
+    return error
+
+
+def error_of(kind: str, status: Mapping[str, Any]) -> ClusterError:
+    """From a Kubernetes Status object."""
+    code, cause = status.get("code", 0), str(status.get("message", ""))
+    message = f"Kubernetes refused a {kind}: {cause}{_REMEDIES.get(code, '')}"
+    if code == HTTPStatus.FORBIDDEN and is_quota_wait(cause):
+        return QuotaError(without_name(cause))
+    if code == HTTPStatus.GONE or "Too large resource version" in cause:
+        return ExpiredError(Reason.REASON_REJECTED, message)
+    if code == HTTPStatus.TOO_MANY_REQUESTS or not 400 <= code < 500:
+        return _BusyError(Reason.REASON_UNAVAILABLE, message)
+    return ClusterError(_REASONS.get(code, Reason.REASON_REJECTED), message)
+
+
+def retry_after(error: BaseException | None) -> float:
+    """The seconds that the API server asked to be left alone for."""
+    return error.retry_after if isinstance(error, _BusyError) else 0
 
 
 def is_quota_wait(message: str) -> bool:

@@ -92,7 +92,7 @@ class Tasks:
         return _accepted(record)
 
     def page(self, size: int, token: str) -> ListTasksResponse:
-        heads, following = self._api.page("ConfigMap", records.HEADS, size, token)
+        heads, following, _ = self._api.page("ConfigMap", records.HEADS, size, token)
         statuses = [record.head.status for record in Record.each(self._api, heads)]
         return ListTasksResponse(statuses=statuses, next_page_token=following)
 
