@@ -5,27 +5,37 @@ from collections.abc import Callable
 import structlog
 
 from tesferry import TesferryError
+from tesferry.v1.failure_pb2 import Reason
 from tesferry_worker.runtimes.container import ContainerRuntime
-from tesferry_worker.runtimes.interface import Runtime
+from tesferry_worker.runtimes.host import HostRuntime
 from tesferry_worker.runtimes.process import ProcessRuntime
 from tesferry_worker.runtimes.sandbox import SandboxRuntime
 
 log = structlog.get_logger()
 
-# Best first. Each raises TesferryError if it cannot work here, and the last always can.
-RUNTIMES: dict[str, Callable[[], Runtime]] = {
+# Each raises TesferryError if it cannot work here, which `process` always can.
+RUNTIMES: dict[str, Callable[[], HostRuntime]] = {
     "container": ContainerRuntime,
     "sandbox": SandboxRuntime,
     "process": ProcessRuntime,
 }
 
 
-def choose_runtime(name: str | None = None) -> Runtime:
-    """The runtime of that name, or else the best one that works."""
-    *preferred, last = [name] if name else RUNTIMES
-    for candidate in preferred:
+def choose_runtime(name: str | None = None, *, isolated: bool = False) -> HostRuntime:
+    """The runtime of that name, or else the best that works. With `isolated`, never `process`."""
+    if name:
+        return RUNTIMES[name]()
+    failures = []
+    for candidate in ("container", "sandbox"):
         try:
             return RUNTIMES[candidate]()
         except TesferryError as error:
             log.debug("runtime does not work", runtime=candidate, cause=str(error))
-    return RUNTIMES[last]()
+            failures += error.failures
+    if not isolated:
+        return ProcessRuntime()
+    refusal = TesferryError(
+        Reason.REASON_NOT_CONFIGURED,
+        "--runtime process needs neither, but lets every task do all that this user can.",
+    )
+    raise TesferryError.from_failures(failures + refusal.failures)

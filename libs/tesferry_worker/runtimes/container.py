@@ -1,8 +1,10 @@
 """Executors in the task's own images, through podman or docker."""
 
 import csv
+import hashlib
 import io
 import json
+import os
 import re
 import signal
 import subprocess
@@ -14,7 +16,7 @@ from tesferry import CancelToken, TesferryError
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_worker.runtimes import host
+from tesferry_worker.runtimes import host, watchdog
 from tesferry_worker.runtimes.host_mounts import HostMount, host_mounts, is_mounted
 from tesferry_worker.runtimes.interface import NOT_EXECUTABLE, NOT_FOUND, Step
 from tesferry_worker.runtimes.streams import Streams
@@ -27,6 +29,7 @@ _HOST_IMAGE = re.compile(
 )
 # How runc and crun say that the command, and not the container, is at fault.
 _EXEC_FAILURE = re.compile(r'exec: ".*|executable file .*|open executable: .*')
+_REMOVE = '"$1" kill "$2"; "$1" rm --force --volumes "$2"'
 
 
 class ContainerRuntime(host.HostRuntime):
@@ -46,19 +49,28 @@ class ContainerRuntime(host.HostRuntime):
             "one of them, or choose another --runtime.",
         )
 
+    def remove_leftovers(self, workspace: str) -> None:
+        listed = self._call("ps", "--all", "--quiet", f"--filter=label={_label(workspace)}")
+        for container in listed.stdout.decode().split():
+            self._remove(container)
+
     def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
         """Creating and starting are two calls, so that a pull's output is not the executor's."""
         container = f"tesferry-{uuid.uuid4().hex}"
-        try:
-            self._create(container, step, workspace)
-            self._provide_workdir(container, step, workspace)
-            attach = ("--attach", "--interactive") if step.executor.stdin else ("--attach",)
-            streams.pipe_stdin()
-            host.supervise([self._engine, "start", *attach, container], streams, step.cancel)
-            return self._exit_code(container, step, streams)
-        finally:
-            self._call("kill", container)
-            self._call("rm", "--force", "--volumes", container)
+        with watchdog.after_death(_REMOVE, self._engine, container):
+            try:
+                self._create(container, step, workspace)
+                self._provide_workdir(container, step, workspace)
+                attach = ("--attach", "--interactive") if step.executor.stdin else ("--attach",)
+                streams.pipe_stdin()
+                host.supervise([self._engine, "start", *attach, container], streams, step.cancel)
+                return self._exit_code(container, step, streams)
+            finally:
+                self._remove(container)
+
+    def _remove(self, container: str) -> None:
+        self._call("kill", container)
+        self._call("rm", "--force", "--volumes", container)
 
     def _create(self, container: str, step: Step, workspace: Root) -> None:
         image = step.executor.image
@@ -110,15 +122,20 @@ class ContainerRuntime(host.HostRuntime):
                 command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
             ) as process,
             cancel.on_cancel(lambda: host.signal_group(process.pid, signal.SIGKILL)),
+            watchdog.group_killed_after_death(process.pid),
         ):
             stdout, stderr = process.communicate(feed)
         cancel.check()
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def _label(workspace: str) -> str:
+    return f"tesferry.workspace={hashlib.sha256(os.fsencode(workspace)).hexdigest()}"
+
+
 def _options(step: Step, workspace: Root) -> Iterator[str]:
     executor = step.executor
-    yield from ("--entrypoint=", "--log-driver=none")
+    yield from ("--entrypoint=", "--log-driver=none", f"--label={_label(step.workspace)}")
     if executor.stdin:
         yield "--interactive"
     if executor.workdir:

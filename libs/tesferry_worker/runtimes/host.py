@@ -14,6 +14,7 @@ from tesferry.files import paths
 from tesferry.files.rooted import Root
 from tesferry.v1.task_pb2 import ExecutorLog
 from tesferry_worker import task_log
+from tesferry_worker.runtimes import watchdog
 from tesferry_worker.runtimes.interface import ExecutorCanceledError, Step
 from tesferry_worker.runtimes.streams import Streams, naming_field
 
@@ -24,7 +25,14 @@ _PROBE_SECONDS = 20
 
 
 class HostRuntime(ABC):
-    """Opens an executor's streams, lets a subclass start it, and writes its log."""
+    """Opens an executor's streams, lets a subclass start it, and writes its log.
+
+    It keeps nothing about a task, so many threads can share one.
+    """
+
+    name: str
+    can_bind: bool
+    notice: str
 
     def run(self, step: Step) -> ExecutorLog:
         if step.was_begun:
@@ -49,6 +57,9 @@ class HostRuntime(ABC):
 
     def remove_executors(self) -> None:  # noqa: B027
         """`run` leaves nothing behind."""
+
+    def remove_leftovers(self, workspace: str) -> None:  # noqa: B027
+        """End what a killed worker left running for this workspace, if its watchdog died too."""
 
     @abstractmethod
     def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
@@ -79,12 +90,13 @@ def supervise(command: Sequence[str], streams: Streams, cancel: CancelToken, **o
         **options,
     )
     try:
-        while not cancel.is_canceled:
+        with watchdog.group_killed_after_death(process.pid):
+            while not cancel.is_canceled:
+                with suppress(subprocess.TimeoutExpired):
+                    return _shell_exit_code(process.wait(_POLL_SECONDS))
+            signal_group(process.pid, signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
-                return _shell_exit_code(process.wait(_POLL_SECONDS))
-        signal_group(process.pid, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
+                process.wait(_STOP_SECONDS)
         process.kill()
         raise ExecutorCanceledError(ExecutorLog(exit_code=_shell_exit_code(process.wait())))
     finally:

@@ -2,6 +2,9 @@
 
 import errno
 import os
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
@@ -19,6 +22,14 @@ class ProcessRuntime(HostRuntime):
         "The process runtime ignores `image` and runs host tools without isolation. Container "
         "path /a/b is $TES_WORK_DIR/a/b."
     )
+
+    def remove_leftovers(self, workspace: str) -> None:
+        """An executor's processes are known by a variable that they inherit. Needs Linux."""
+        mark = os.fsencode(f"TES_WORK_DIR={workspace}")
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if mark in (process / "environ").read_bytes().split(b"\0"):
+                    os.kill(int(process.name), signal.SIGKILL)
 
     def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
         workdir = make_workdir(step, workspace)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import structlog
 
-from tesferry import CancelToken, Client, InvalidError, TesferryError
+from tesferry import CancelToken, Client, InvalidError, TesferryError, limits
 from tesferry.errors import failure
 from tesferry.v1.failure_pb2 import Failure, Reason
 from tesferry.v1.task_pb2 import Task
@@ -68,10 +68,14 @@ class Admission:
 
 
 def own_problems(task: Task, capacity: Capacity) -> Iterator[Failure]:
-    """What the gateway refuses without the planner: the queue relies on sound resources."""
+    """What `Plan` allows and no runtime can run, and the resources that the queue relies on."""
     invalid, resources = Reason.REASON_INVALID_TASK, task.resources
     if not task.executors:
         yield failure(invalid, "is missing or empty. Give at least one.", field="executors")
+    for index, executor in enumerate(task.executors[: limits.EXECUTORS]):
+        if not executor.image:
+            field = f"executors[{index}].image"
+            yield failure(invalid, "is missing. Name a container image.", field=field)
     for name, asked, most, key in (
         ("cpu_cores", resources.cpu_cores, capacity.cores, "Cores"),
         ("ram_gb", resources.ram_gb, capacity.memory_gb, "MemoryGb"),

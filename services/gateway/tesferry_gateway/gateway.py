@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from functools import partial
 from typing import Self
 
 from sqlalchemy import select
@@ -12,12 +13,15 @@ from tesferry.v1.task_pb2 import Task
 from tesferry_gateway import metrics
 from tesferry_gateway.admission import Admission
 from tesferry_gateway.database.connections import Database
+from tesferry_gateway.dispatch.cluster import ClusterBackend
+from tesferry_gateway.dispatch.dispatcher import Dispatcher
+from tesferry_gateway.dispatch.local import LocalBackend
 from tesferry_gateway.settings import Settings
-from tesferry_gateway.tasks.history import Filters, History, Page, StoredTask
+from tesferry_gateway.tasks.history import TASK_ID_PREFIX, Filters, History, Page, StoredTask
 from tesferry_gateway.tasks.polls import PollBatcher
 from tesferry_gateway.tasks.task_queue import Capacity, TaskQueue
 from tesferry_worker import task_log
-from tesferry_worker.runtimes.interface import Runtime
+from tesferry_worker.runtimes.host import HostRuntime
 
 DEFAULT_TEAM = "default"
 
@@ -30,9 +34,10 @@ class Gateway:
     tasks. A database outage raises ServiceError with REASON_UNAVAILABLE.
     """
 
-    def __init__(self, config: Config, client: Client, runtime: Runtime | None = None) -> None:
+    def __init__(self, config: Config, client: Client, runtime: HostRuntime | None = None) -> None:
         settings = Settings.from_config(config)
         self.database = Database(settings.database)
+        self._runs_tasks = runtime is not None
         self._history = History(self.database)
         self._polls = PollBatcher(self._history)
         self._queue = TaskQueue(self.database, settings)
@@ -42,6 +47,12 @@ class Gateway:
             else Capacity(math.inf, math.inf)
         )
         self._admission = Admission(client, capacity, can_bind=not runtime or runtime.can_bind)
+        backend = (
+            partial(LocalBackend, self.database, settings, client, runtime)
+            if runtime
+            else partial(ClusterBackend, self.database, settings, client)
+        )
+        self._dispatcher = Dispatcher(self.database, settings, capacity, backend)
 
     def __enter__(self) -> Self:
         return self
@@ -53,18 +64,27 @@ class Gateway:
 
     def start(self) -> None:
         """Begin to hand tasks on, whenever no other replica does."""
+        metrics.queued_tasks.set_function(lambda: self._counts()[0])
+        metrics.active_tasks.set_function(lambda: self._counts()[1])
+        self._dispatcher.start()
 
     def stop(self, grace: float = 0) -> None:
-        """Hand nothing more on, and give tasks on this machine `grace` seconds to end."""
+        """Hand nothing more on, and give tasks on this machine `grace` seconds to end.
+
+        After that, a running executor ends its task as SYSTEM_ERROR. Any other task is left for
+        the next gateway to finish, as all on Kubernetes are.
+        """
+        self._dispatcher.stop(grace if self._runs_tasks else 0)
 
     def create(self, task: Task, *, owner: str, team: str = DEFAULT_TEAM) -> str:
         """Check and store a task, and return its new id. Raises InvalidError or QueueFullError."""
         request = task_log.as_request(task)
-        request.id = f"task-{secrets.token_hex(12)}"
+        request.id = f"{TASK_ID_PREFIX}{secrets.token_hex(12)}"
         request.ClearField("creation_time")
         self._admission.check(request)
         self._queue.add(request, owner, team)
         metrics.created_tasks.inc()
+        self._dispatcher.wake()
         return request.id
 
     async def poll(self, task_id: str, *, owner: str | None) -> StoredTask | None:
@@ -86,7 +106,9 @@ class Gateway:
 
     def cancel(self, task_id: str, *, owner: str | None) -> bool:
         """Ask a task to stop. One that has ended stays as it is. False if there is no such task."""
-        return self._queue.cancel(task_id, owner)
+        exists = self._queue.cancel(task_id, owner)
+        self._dispatcher.wake()
+        return exists
 
     def why_not_ready(self) -> str:
         """Why this replica cannot serve, or "". It can without the planner: tasks then queue."""
@@ -96,3 +118,9 @@ class Gateway:
         except ServiceError as error:
             return str(error)
         return ""
+
+    def _counts(self) -> tuple[float, float]:
+        try:
+            return self._queue.counts()
+        except ServiceError:
+            return math.nan, math.nan

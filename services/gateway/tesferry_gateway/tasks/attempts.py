@@ -5,12 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+import structlog
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task, TaskLog
+from tesferry_gateway import metrics
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, logs, requests, tasks
+
+log = structlog.get_logger()
 
 _ATTEMPTS = (
     select(
@@ -123,11 +127,7 @@ class Attempts:
         """Store a state that is not final, and the log so far. CANCELING stays as it is."""
         with self._database.write() as connection:
             _store_log(connection, attempt, self._change(connection, attempt, **columns), progress)
-            connection.execute(
-                update(tasks)
-                .where(tasks.c.number == attempt.task_number, tasks.c.state != "CANCELING")
-                .values(state=State.Name(state))
-            )
+            _store_state(connection, attempt, state)
 
     def end(
         self,
@@ -143,6 +143,8 @@ class Attempts:
             _store_log(connection, attempt, earlier, result)
             task = update(tasks).where(tasks.c.number == attempt.task_number)
             connection.execute(task.values(state=State.Name(state), ended_at=now))
+        log.info("task ended", state=State.Name(state))
+        metrics.ended_attempts.labels(State.Name(state).lower()).inc()
 
     def retry(self, attempt: Attempt, cause: str) -> None:
         """End the attempt and make the next, which takes its place among the active."""
@@ -154,6 +156,9 @@ class Attempts:
                 connection, attempt.task_number, *needs, attempt.ordinal + 1, earlier
             )
             _store_log(connection, following, earlier, Checkpoint())
+            _store_state(connection, following, State.QUEUED)
+        log.warning("trying a lost task again", attempt=following.ordinal, cause=cause)
+        metrics.ended_attempts.labels("retried").inc()
 
     def forget(self, attempt: Attempt) -> None:
         """Note that an ended attempt has been released."""
@@ -203,6 +208,17 @@ def add_attempt(
 
 def _is_active(attempt: Attempt) -> ColumnElement[bool]:
     return (attempts.c.id == attempt.id) & attempts.c.release_at.is_(None)
+
+
+def _store_state(connection: Connection, attempt: Attempt, state: State.ValueType) -> None:
+    """A task that has started never reads QUEUED again, which Pulsar would take for a failure."""
+    name = State.Name(
+        State.INITIALIZING if state == State.QUEUED and attempt.ordinal > 1 else state
+    )
+    is_change = (tasks.c.state != "CANCELING") & (tasks.c.state != name)
+    connection.execute(
+        update(tasks).where(tasks.c.number == attempt.task_number, is_change).values(state=name)
+    )
 
 
 def _store_log(

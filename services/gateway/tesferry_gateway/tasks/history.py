@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Row, Select, bindparam, delete, exists, func, select
 
-from tesferry import InvalidError, limits
+from tesferry import InvalidError, backend_parameters, limits
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task
@@ -17,6 +17,7 @@ from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, logs, requests, tags, tasks
 from tesferry_worker.checkpoints import restore
 
+TASK_ID_PREFIX = "task-"
 _PAGE_BYTES = 16 * limits.MIB
 _MOST_TAG_FILTERS = 100
 _DELETED_AT_ONCE = 500
@@ -187,5 +188,8 @@ def _whole(row: Row[*tuple[Any, ...]]) -> StoredTask:
     task = Task.FromString(row.request)
     task.id, task.state = row.id, State.Value(row.state)
     task.creation_time = row.created_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    for key in list(task.resources.backend_parameters):
+        if key.lower() not in backend_parameters.NAMES:  # TES forbids returning these.
+            del task.resources.backend_parameters[key]
     restore(task, Checkpoint.FromString(row.log or b""))
     return StoredTask(row.owner, row.team, task)
