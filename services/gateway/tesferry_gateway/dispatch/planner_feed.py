@@ -45,6 +45,10 @@ class PlannerFeed:
                     log.warning("cannot follow the planner's tasks", cause=str(error))
                     self.is_whole, self.is_reachable = False, not error.retryable
                     self.problem = str(error)
+                except Exception:
+                    self._closed.check()
+                    log.exception("following the planner's tasks failed unexpectedly")
+                    self.is_whole = False
                 self._closed.sleep(_PAUSE_SECONDS)
 
     def _apply(self, response: WatchTasksResponse) -> None:
