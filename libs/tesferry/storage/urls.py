@@ -76,7 +76,8 @@ def redact(url: str) -> str:
         bucket, slash, key = rest.partition("/")
         return f"{start}{slashes}{_without_user(bucket)}{slash}{key}"
     # An unescaped `/`, `?` or `#` in a password hides its `@` from a URL parser.
-    if re.match(r"[^/?#@]*:(?!\d*(?:[/?#]|$)).*@", rest, re.DOTALL) and not rest.startswith("["):
+    may_have_user = "@" in rest and not rest.startswith("[")  # Without `@` the match is quadratic.
+    if may_have_user and re.match(r"[^/?#@]*:(?!\d*(?:[/?#]|$)).*@", rest, re.DOTALL):
         rest = _without_user(rest)
     base, query = _split_query(rest)
     host, slash, path = base.partition("/")
