@@ -41,7 +41,7 @@ def serve_gateway(
         info, draining = service_info(config, on_kubernetes=on_kubernetes), threading.Event()
         app = create_app(gateway, info, Guard(login, exposure.any_host), draining)
         gateway.start()
-        server.start(app)
+        server.start(app, on_crash=stop.cancel)
         log.info("serving", service="gateway", address=server.address, url=server.url)
         if runtime:
             log.info("using a runtime", runtime=runtime.name, notice=runtime.notice)

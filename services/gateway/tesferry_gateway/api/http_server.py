@@ -5,6 +5,7 @@ import socket
 import ssl
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -65,10 +66,11 @@ class HttpServer:
     def __init__(self, exposure: Exposure) -> None:
         self._tls = _tls_context(exposure) if exposure.certificate else None
         self._socket = _bind(exposure.listen)
+        self._crash = ""
         self.address = f"{exposure.listen.rpartition(':')[0]}:{self._socket.getsockname()[1]}"
         self.url = f"{'https' if self._tls else 'http'}://{self.address}"
 
-    def start(self, app: ASGIApp) -> None:
+    def start(self, app: ASGIApp, on_crash: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             loop="uvloop",
@@ -86,15 +88,26 @@ class HttpServer:
         config.ssl = self._tls
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
-            target=self._server.run, args=([self._socket],), name="http", daemon=True
+            target=self._serve, args=[on_crash], name="http", daemon=True
         )
         self._thread.start()
 
     def stop(self, grace: float) -> None:
-        """Close the port, and give running requests `grace` seconds."""
+        """Close the port, and give running requests `grace` seconds. Raises if it had crashed."""
         self._server.should_exit = True
         self._thread.join(grace)
         self._server.force_exit = True
+        if self._crash:
+            message = f"the HTTP server stopped with {self._crash}. Start the gateway again."
+            raise ServiceError(Reason.REASON_INTERNAL, message)
+
+    def _serve(self, on_crash: Callable[[], None]) -> None:
+        try:
+            self._server.run([self._socket])
+        except (Exception, SystemExit) as error:  # uvicorn exits if it cannot start.
+            self._crash = type(error).__name__
+            self._socket.close()
+            on_crash()
 
 
 class _BoundedHeadProtocol(HttpToolsProtocol):
