@@ -113,8 +113,7 @@ def print_report(task: Task) -> NoReturn:
         last_lines = task.logs[-1].system_logs[-3:] if task.logs else []
         log.error("task ended", state=State.Name(task.state), system_logs=last_lines)
     document = task_document(task_log.redacted(task))
-    json.dump(document, sys.stdout, indent=2 if sys.stdout.isatty() else None)
-    print(flush=True)
+    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None), flush=True)
     sys.exit(0 if complete else 1)
 
 
