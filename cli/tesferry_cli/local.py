@@ -134,7 +134,8 @@ def _workspace(config: Config, name: str, work_dir: Path | None) -> Iterator[str
 
 
 def _release_workspace(worker: Worker) -> None:
-    if worker.keeps_workspace:
+    # Whoever interrupts the wait for a store, perhaps a mistyped one, still wants the outputs.
+    if worker.keeps_workspace or worker.is_waiting_to_publish:
         kept = (
             f"The workspace {quoted(worker.workspace)} is kept. To try its outputs again, give "
             "it to `tesferry publish` as --work-dir; then delete it."

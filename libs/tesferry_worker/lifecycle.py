@@ -13,7 +13,7 @@ from tesferry.storage.cache_layout import with_binds
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
 from tesferry.v1.task_pb2 import State, Task
-from tesferry.v1.transfer_pb2 import CacheBinding
+from tesferry.v1.transfer_pb2 import CacheBinding, PublishOutputsResponse
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_worker import task_log
 from tesferry_worker.checkpoints import CheckpointStore, checkpoint_of, restore
@@ -42,6 +42,7 @@ class Worker:
     ) -> None:
         self.task = task
         self.workspace = workspace
+        self.is_waiting_to_publish = False
         self._client = client
         self._observer = observer or Observer()
         self._checkpoints = checkpoints
@@ -203,11 +204,16 @@ class Worker:
         self.task.state = State.RUNNING
         self._has_unverified_outputs = True
         self._begin(Phase.PUBLISHING)
+
+        def watch(response: PublishOutputsResponse) -> None:
+            self.is_waiting_to_publish = bool(response.progress.waiting)
+            self._observer.copied(response.progress)
+
         publication = self._client.publish(
             with_binds(plan, self._cache_binds),
             self.workspace,
             executor_failed=self.executor_failed,
-            watch=lambda response: self._observer.copied(response.progress),
+            watch=watch,
             cancel=self._cancel,
         )
         task_log.fill_types(self.task.outputs, publication.types)

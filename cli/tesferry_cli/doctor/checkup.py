@@ -30,8 +30,8 @@ class Checkup:
         self._report = report
         self._patience = patience
         self._rules = check_config(config)
-        with closing(TransferEngine(config)) as ferry:
-            self._directories = ferry.directories
+        with closing(TransferEngine(config)) as engine:
+            self._directories = engine.directories
         self._answering: dict[tuple[str, str], Bucket] = {}  # By bucket and prefix.
 
     def run(

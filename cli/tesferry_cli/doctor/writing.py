@@ -10,7 +10,8 @@ import stat
 from contextlib import ExitStack, suppress
 
 from tesferry.errors import from_os_error, quoted
-from tesferry.files.rooted import Place, Root
+from tesferry.files.places import Place
+from tesferry.files.rooted import Root
 from tesferry_cli.doctor.report import Section, Status
 from tesferry_transfer.filesystem.temporary_files import TemporaryFiles
 
@@ -57,17 +58,19 @@ def remove_from_mount(section: Section, check: str, root: Root, name: str) -> bo
 
 
 def _publish_twice(section: Section, place: Place) -> None:
-    drafts = TemporaryFiles(owner=place.name)
+    temporary_files = TemporaryFiles(owner=place.name)
     with section.checking("rename"), ExitStack() as first:
         try:
-            draft = first.enter_context(drafts.replacing(place, _PUBLIC, durable=False))
+            temporary = first.enter_context(
+                temporary_files.replacing(place, _PUBLIC, durable=False)
+            )
         except OSError as error:
             section.relay(Status.FAIL, "exclusive create", str(from_os_error(error)))
             return
         section.ok("exclusive create", "a temporary file can be made.")
-        private = stat.S_IMODE(os.fstat(draft.fd).st_mode)
+        private = stat.S_IMODE(os.fstat(temporary.fd).st_mode)
         first.close()
-        with drafts.replacing(place, _PUBLIC, durable=False):
+        with temporary_files.replacing(place, _PUBLIC, durable=False):
             pass
         public = stat.S_IMODE(os.stat(place.name, dir_fd=place.directory).st_mode)
         section.ok("rename", "a file can be replaced in one step.")

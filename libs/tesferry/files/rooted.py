@@ -12,12 +12,12 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Self
 
 from tesferry import limits
 from tesferry.errors import StorageError, from_os_error, quoted
 from tesferry.files import paths
+from tesferry.files.places import OpenDirectory, Place
 from tesferry.v1.failure_pb2 import Reason
 
 OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -26,35 +26,6 @@ _RECENT_DIRECTORIES = 4
 # A directory that is kept open may be moved or replaced, so its path is soon resolved again.
 _RECENT_SECONDS = 0.05
 _BEYOND_REACH = "leads outside the files that the task was given"
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """A name in an open directory. `path` is where that is below `root`, with no link in it."""
-
-    directory: int
-    name: str
-    root: str
-    path: str
-    status: os.stat_result | None
-
-    def has_moved(self) -> bool:
-        """Whether the open directory is no longer the one that its path names.
-
-        The kernel follows links in that path, so the way back up to the root is checked too.
-        """
-        *above, _ = self.path.split("/")
-        try:
-            named = os.stat("/".join([self.root, *above]))
-            top = os.stat("/".join([".", *[".."] * len(above)]), dir_fd=self.directory)
-            return not (
-                os.path.samestat(named, os.fstat(self.directory))
-                and os.path.samestat(top, os.stat(self.root))
-            )
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-                raise
-            return error.errno != errno.ENAMETOOLONG  # Too long a path proves nothing.
 
 
 class Root:
@@ -77,10 +48,10 @@ class Root:
         self._seen_as = (path, os.path.realpath(path), *seen_as)
         self._reach = reach
         self._grafts: dict[str, tuple[Root, str]] = {}
-        self._recent: dict[str, _Directory] = {}
+        self._recent: dict[str, OpenDirectory] = {}
         self._recent_until = 0.0
         try:
-            self._top = _Directory(
+            self._top = OpenDirectory(
                 os.open(path, _TRAVERSE & ~os.O_NOFOLLOW) if fd is None else fd, ()
             )
         except OSError as error:
@@ -207,21 +178,6 @@ def _kind(entry: os.DirEntry[str]) -> int:
     return stat.S_IFREG if entry.is_file() else stat.S_IFDIR if entry.is_dir() else 0
 
 
-class _Directory:
-    """A descriptor that threads share. It is closed when the last of them lets go of it."""
-
-    def __init__(self, fd: int, components: tuple[str, ...]) -> None:
-        self.fd = fd
-        self.components = components
-
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
-    __del__ = close
-
-
 class _Walk:
     """One resolution of a path. It holds a single descriptor, so `..` starts again at the root."""
 
@@ -234,7 +190,7 @@ class _Walk:
         self._ahead = _reversed_components(path)
         self._in_link = len(self._ahead) + 1  # With this many or more ahead, a link is being read.
 
-    def resume(self, parent: _Directory, name: str) -> None:
+    def resume(self, parent: OpenDirectory, name: str) -> None:
         """Skip to the last component, in a parent that an earlier walk reached through no link."""
         self.at, self._ahead = parent, [name]
 
@@ -258,7 +214,7 @@ class _Walk:
                 path = "/".join(self.at.components if name == "." else (*self.at.components, name))
                 if self.links and not any(paths.contains(at, f"/{path}") for at in self._reach):
                     raise self._unsafe(_BEYOND_REACH)
-                return Place(self.at.fd, name, self._root.path, path, status)
+                return Place(self.at.fd, name, self._root.path, path, status, self.at.identities)
 
     def _status(self, name: str) -> os.stat_result | None:
         try:
@@ -283,7 +239,7 @@ class _Walk:
                 raise
             self._follow(name)
             return
-        self.at = _Directory(fd, (*self.at.components, name))
+        self.at = OpenDirectory(fd, (*self.at.components, name))
 
     def _create(self, name: str, mode: int) -> int:
         try:

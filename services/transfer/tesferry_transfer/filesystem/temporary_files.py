@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
-from tesferry.files.rooted import Place, list_directory
+from tesferry.files.places import Place
+from tesferry.files.rooted import list_directory
 from tesferry.v1.failure_pb2 import Reason
 
 TEMPORARY_PREFIX = ".tesferry-"

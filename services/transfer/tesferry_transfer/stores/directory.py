@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from tesferry.errors import StorageError, from_os_error
 from tesferry.files import paths
-from tesferry.files.rooted import Place, Root, require_regular
+from tesferry.files.places import Place
+from tesferry.files.rooted import Root, require_regular
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
