@@ -1,0 +1,140 @@
+"""Logins by the tokens of an issuer on loopback."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from tesferry import InvalidError
+from tesferry_gateway.auth import oidc
+from tests.support.commands import shell
+from tests.support.proxy import answer, fault_proxy
+from tests.support.services import config_of
+from tests.support.tes import Tes
+
+
+def new_key():
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def algorithm_of(key):
+    return "RS256" if isinstance(key, rsa.RSAPrivateKey) else "ES256"
+
+
+@dataclass
+class Issuer:
+    url: str = ""
+    is_down: bool = False
+    keys: dict = field(default_factory=lambda: {"first": new_key()})
+
+    def rule(self, request):
+        if self.is_down:
+            return answer(503)
+        document = {"issuer": self.url, "jwks_uri": f"{self.url}/keys"}
+        if request.path == "/keys":
+            document = {"keys": [self.public(name, key) for name, key in self.keys.items()]}
+        return answer(200, {}, json.dumps(document).encode())
+
+    def public(self, name, key):
+        algorithm = jwt.get_algorithm_by_name(algorithm_of(key))
+        return algorithm.to_jwk(key.public_key(), as_dict=True) | {"kid": name}
+
+    def token(self, kid="first", key=None, algorithm=None, **changes):
+        claims = {"iss": self.url, "sub": "ada", "aud": ["tes", "mail"], "exp": time.time() + 600}
+        claims = {name: value for name, value in (claims | changes).items() if value is not None}
+        key = self.keys[kid] if key is None else key
+        return jwt.encode(claims, key, algorithm or algorithm_of(key), {"kid": kid})
+
+
+@pytest.fixture
+def issuer(monkeypatch):
+    monkeypatch.setattr(oidc, "_SECONDS_BETWEEN_FETCHES", 0)
+    issuer = Issuer()
+    with fault_proxy("", issuer.rule) as server:
+        issuer.url, issuer.requests = server.endpoint, server.requests
+        yield issuer
+
+
+@pytest.fixture
+def served(serve, issuer):
+    settings = {"Issuer": issuer.url, "Audience": "tes", "AdminSubjects": ["root"]}
+    return serve(gateway={"Oidc": [settings]})
+
+
+def status(served, token):
+    return Tes(served.url, token).send("GET", "/tasks").status
+
+
+def test_a_subject_owns_its_tasks_apart_from_a_key_of_that_name(served, issuer):
+    task_id = Tes(served.url, issuer.token()).create(executors=[shell("true")])
+
+    def sees(tes):
+        return [task["id"] for task in tes.list()["tasks"]]
+
+    assert sees(Tes(served.url, issuer.token(jti="renewed"))) == [task_id]
+    assert sees(Tes(served.url, issuer.token(sub="root"))) == [task_id]
+    assert sees(Tes(served.url, issuer.token(sub="bob"))) == sees(served.caller("ada")) == []
+    assert len(issuer.requests) == 2  # The discovery document and the keys, once.
+
+
+def test_signature_issuer_audience_and_expiry_are_all_checked(served, issuer):
+    for token, words in [
+        (issuer.token(key=new_key()), "signature"),
+        (issuer.token(key="", algorithm="none"), "signature"),
+        (issuer.token(key="x" * 32, algorithm="HS256"), "signature"),
+        (issuer.token(kid="unlisted", key=new_key()), "does not list"),
+        (issuer.token(iss=f"{issuer.url}/other"), "Gateway.Oidc"),
+        (issuer.token(iss=None), "Gateway.Oidc"),
+        (issuer.token(aud="mail"), "audience"),
+        (issuer.token(aud=None), "lacks"),
+        (issuer.token(exp=time.time() - 1), "expired"),
+        (issuer.token(exp=None), "lacks"),
+        (issuer.token(nbf=time.time() + 500), "not valid yet"),
+        (issuer.token(sub=None), "lacks"),
+        (issuer.token(sub="a\0"), "sub must be"),
+    ]:
+        response = Tes(served.url, token).send("GET", "/tasks")
+        assert (response.status, words in response.json()["message"]) == (401, True), words
+    assert {request.path for request in issuer.requests} == {
+        "/.well-known/openid-configuration",
+        "/keys",
+    }
+
+
+def test_a_new_key_works_at_once_and_a_withdrawn_one_stops(served, issuer, monkeypatch):
+    first = issuer.token()
+    assert status(served, first) == 200
+    monkeypatch.setattr(oidc, "_REFRESH_SECONDS", 0)
+    issuer.keys["second"] = rsa.generate_private_key(65537, 2048)
+    assert status(served, issuer.token("second")) == status(served, first) == 200
+    del issuer.keys["first"]
+    assert (status(served, first), status(served, issuer.token("second"))) == (401, 200)
+
+
+def test_known_keys_outlast_an_outage_of_the_issuer(served, issuer, monkeypatch):
+    monkeypatch.setattr(oidc, "_REFRESH_SECONDS", 0)
+    issuer.is_down = True
+    assert status(served, issuer.token()) == 503
+    issuer.is_down = False
+    assert status(served, issuer.token()) == 200
+    issuer.is_down = True
+    assert status(served, issuer.token()) == 200
+
+
+def test_unsafe_issuer_settings_are_refused():
+    issuers = [
+        {"Issuer": "http://login.example.org", "Audience": "tes"},
+        {"Issuer": "https://login.example.org", "JwksUrl": "file:///keys"},
+        {"Issuer": "https://login.example.org", "Audience": "tes"},
+    ]
+    with pytest.raises(InvalidError) as refusal:
+        oidc.OidcLogin(config_of({"Gateway": {"Oidc": issuers}}).gateway.oidc)
+    assert [failure.field.removeprefix("Gateway.Oidc") for failure in refusal.value.failures] == [
+        "[0].Issuer",
+        "[1].JwksUrl",
+        "[1].Audience",
+        "[2].Issuer",
+    ]
