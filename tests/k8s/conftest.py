@@ -9,6 +9,8 @@ from tests.k8s.harness import HERE, TASKS, manifest, running_cluster
 from tests.k8s.lab import open_lab
 
 _AT_ONCE = 9
+# After this, a test that hangs fails alone, and the others report their own outcomes.
+_SECONDS_FOR_ALL = 1200
 _started = {}
 
 
@@ -18,7 +20,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent == HERE:
             item.add_marker(pytest.mark.k8s)
-            item.add_marker(pytest.mark.timeout(900))
+            item.add_marker(pytest.mark.timeout(1800))
     items.sort(key=_overlaps)
 
 
@@ -33,8 +35,8 @@ def pytest_pyfunc_call(pyfuncitem):
             parameters = item.callspec.params if hasattr(item, "callspec") else {}
             _started[item] = pool.submit(item.obj, lab=shared, **parameters)
         # Between tests pytest changes os.environ, which breaks a thread that is reading it.
-        wait(_started.values())
-    _started[pyfuncitem].result()
+        wait(_started.values(), _SECONDS_FOR_ALL)
+    _started[pyfuncitem].result(timeout=0)
     return True
 
 

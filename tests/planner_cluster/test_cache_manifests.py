@@ -56,7 +56,9 @@ def test_an_executors_own_pod_mounts_what_staging_left_on_its_node():
     manifests, settings = Manifests(submission), submission.config.transfer.cache
     bind = cache_bind(settings, "default", "task-1", "/workspaces/task-1", "/ref/f")
 
-    source, mounts = cache_of(manifests.executor_pod(0, with_binds(submission.plan, [bind]))["spec"])
+    source, mounts = cache_of(
+        manifests.executor_pod(0, with_binds(submission.plan, [bind]))["spec"]
+    )
 
     assert source == {"path": f"/cache/team-default/{TASK}", "type": "Directory"}
     assert list(mounts.values()) == [("/ref/f", "files/ref/f", True)]

@@ -1,6 +1,5 @@
 """One large proof goes to several replicas, and proves no less than in one call."""
 
-
 import pytest
 
 from tesferry import CanceledError, CancelToken, Client, InvalidError

@@ -21,7 +21,7 @@ rules:
     verbs: [get, watch]
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create, get, deletecollection]
+    verbs: [create, get, patch, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -197,10 +197,11 @@ def _watch_record(record: Record, pod_name: str, cancel: CancelToken) -> None:
                     return _terminate()
                 if record.head.status.state == State.CANCELING or record.has_ended:
                     return cancel.cancel()
-        except ClusterError as error:
-            if error.reason == Reason.REASON_NOT_FOUND:
+        except Exception as error:  # If this thread ended, a cancel would go unnoticed.
+            if isinstance(error, ClusterError) and error.reason == Reason.REASON_NOT_FOUND:
                 return _terminate()
-            log.warning("the task cannot be watched", cause=str(error))
+            cause = str(error) if isinstance(error, TesferryError) else type(error).__name__
+            log.warning("the task cannot be watched", cause=cause)
             time.sleep(5)
 
 
