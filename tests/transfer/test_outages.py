@@ -9,9 +9,11 @@ from contextlib import closing
 import pytest
 
 from tesferry import CanceledError, CancelToken, Client
+from tesferry.v1.failure_pb2 import Reason
 from tesferry_planner.service import PlannerService
 from tesferry_transfer.scheduling import capacity, retries
 from tesferry_transfer.service import TransferService
+from tesferry_transfer.stores.http import HttpStore
 from tests.support.ferry import read_tree, reasons, write_tree
 from tests.support.ftp import ftp_server
 from tests.support.processes import free_port, wait_until
@@ -157,6 +159,24 @@ def test_a_name_in_an_ftp_reply_is_not_taken_for_a_busy_server(start, mount):
         staging = start({}).stage({"url": f"{server.endpoint}/too many users", "path": "/in/f"})
 
     assert reasons(staging) == ["NOT_FOUND"]
+
+
+def test_files_do_not_each_wait_out_the_same_refusal(start, web, monkeypatch):
+    reads = []
+
+    def refuse(store, url, span=None):
+        reads.append(url)
+        raise retries.AnswerError(Reason.REASON_REJECTED, "no.", patience=0.1)
+
+    monkeypatch.setattr(HttpStore, "read", refuse)
+    urls = [f"{web.endpoint}/{number}" for number in range(5)]
+
+    staging = start({"Transfer": {"Concurrency": 1}}).stage(
+        *({"url": url, "path": f"/in/{url[-1]}"} for url in urls)
+    )
+
+    assert reasons(staging) == ["REJECTED"] * 5
+    assert [reads.count(url) for url in urls[1:]] == [2] * 4
 
 
 @pytest.fixture

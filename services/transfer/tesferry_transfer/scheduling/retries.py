@@ -42,6 +42,7 @@ class AnswerError(StorageError):
     """A server's refusal, with its Retry-After header, if it sent one.
 
     With `patience`, the request is retried for that many seconds at most, whatever the reason.
+    Once that has been in vain, further files get one more try each, until a request succeeds.
     """
 
     def __init__(
@@ -126,6 +127,8 @@ class Retrier:
         self._first_asked: dict[str, float] = {}
         self._abandoned_servers: dict[str, str] = {}
         self._abandoned_routes: set[Route.ValueType] = set()
+        # A refusal has outlasted its patience there, and no request has succeeded since.
+        self._refusing_routes: set[Route.ValueType] = set()
 
     def run(
         self, route: Route.ValueType, action: Callable[P, T], *args: P.args, **kwargs: P.kwargs
@@ -135,9 +138,12 @@ class Retrier:
         try:
             while True:
                 try:
-                    return action(*args, **kwargs)
+                    result = action(*args, **kwargs)
                 except (StorageError, OSError) as caught:
                     error = _passing(caught)
+                else:
+                    self._refusing_routes.discard(route)
+                    return result
                 self._meter.cancel.check()
                 if wait is None:
                     with self._lock:
@@ -210,8 +216,11 @@ class Retrier:
         if wait.tries == policy.attempts:
             raise GaveUpError(error.reason, tried)
         if isinstance(error, AnswerError) and error.patience is not None:
+            is_repeat = wait.refused_since is not None
             wait.refused_since = wait.refused_since or now
-            if (left := wait.refused_since + error.patience - now) <= 0:
+            left = wait.refused_since + error.patience - now
+            if is_repeat and (left <= 0 or route in self._refusing_routes):
+                self._refusing_routes.add(route)
                 raise GaveUpError(error.reason, tried)
             return left
         left = wait.began + policy.seconds - now
