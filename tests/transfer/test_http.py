@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tesferry_transfer.stores.web import basic_login
+from tesferry_transfer.stores.http import basic_login
 from tests.support.ferry import read_tree, reasons
 from tests.support.proxy import answer, edit, fault_proxy, reset, stall, truncate
 from tests.support.web import file_server, files_in, trusted_tls

@@ -4,9 +4,10 @@ import secrets
 
 from tesferry.config import with_keys
 from tesferry.errors import quoted
+from tesferry.storage.credentials import KeySource
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry_cli.doctor.report import Section
-from tesferry_transfer.stores.s3.settings import Clients, Settings
+from tesferry_transfer.stores.s3.refusals import call_botocore
 from tesferry_verifier.buckets import Bucket, RequestError, Setback
 
 _PERMISSIONS = {"listing": "s3:ListBucket", "HeadObject": "s3:GetObject"}
@@ -22,10 +23,11 @@ _REMEDIES = {
 def check_credentials(section: Section, entry: GenericS3) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
     with section.checking("credentials"):
-        Settings(entry, Clients()).keys()
-        section.ok(
-            "credentials", "found in the config." if with_keys(entry).key else "found by boto3."
-        )
+        if call_botocore(KeySource(entry, recheck_seconds=0).current):
+            found = "found in the config" if with_keys(entry).key else "found by boto3"
+            section.ok("credentials", f"{found}{', and the role assumed' * bool(entry.role_arn)}.")
+        else:
+            section.ok("credentials", "none are used, since the entry is Anonymous.")
         return True
     return False
 
@@ -57,7 +59,10 @@ def check_requests(section: Section, bucket: Bucket, prefix: str) -> bool:
 
 def _refused(section: Section, check: str, url: str, error: RequestError) -> None:
     if error.setback is Setback.DENIED:
-        remedy = f"Check the access key and secret, and grant them {_PERMISSIONS[check]} there."
+        remedy = (
+            f"Check the access key and secret, and grant them {_PERMISSIONS[check]} there. The "
+            "bucket may also need Anonymous or RequesterPays, or this machine's clock be wrong."
+        )
     else:
         remedy = _REMEDIES.get(error.setback, "Check Endpoint, Region and the AWS config files.")
     section.fail(check, f"{url}: {error}.", remedy)

@@ -15,7 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from tesferry import IncompleteError, Publication, limits
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
-from tesferry.storage import aws, routes
+from tesferry.storage import routes
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.plan_pb2 import S3WriteMount
 from tesferry.v1.task_pb2 import Executor, ExecutorLog, Output, Task
@@ -24,7 +24,7 @@ from tesferry_cli.doctor.report import Section
 from tesferry_cli.doctor.writing import remove_from_mount
 from tesferry_cli.services import Remotes, connect
 from tesferry_verifier.buckets import Bucket, RequestError, Setback
-from tesferry_verifier.clients import SILENCE_SECONDS
+from tesferry_verifier.clients import SharedClient
 from tesferry_worker.lifecycle import Worker
 from tesferry_worker.observer import Observer
 from tesferry_worker.runtimes.interface import Step
@@ -151,11 +151,8 @@ def _remove_from_bucket(
 ) -> bool:
     """Credentials that may only read leave the deletion to the driver, so wait for that."""
     if not _is_absent(bucket, key):
-        with (
-            suppress(BotoCoreError, ClientError),
-            closing(aws.s3_client(aws.session_for(entry), entry, timeout=SILENCE_SECONDS)) as s3,
-        ):
-            s3.delete_object(Bucket=bucket.name, Key=key)
+        with suppress(BotoCoreError, ClientError), closing(SharedClient(entry, 0)) as client:
+            client.get().delete_object(Bucket=bucket.name, Key=key)
     deadline = time.monotonic() + wait
     while not _is_absent(bucket, key):
         if time.monotonic() > deadline:

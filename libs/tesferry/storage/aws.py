@@ -1,13 +1,22 @@
-"""boto3, set up from a GenericS3 entry. What the entry leaves out, boto3 finds as usual."""
+"""botocore, set up from a GenericS3 entry. What the entry leaves out, botocore finds as usual."""
 
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
-from tesferry.config import with_keys
-from tesferry.v1.config_pb2 import GenericS3
+from tesferry.v1.config_pb2 import AddressingStyle, GenericS3
 
 if TYPE_CHECKING:
-    from boto3 import Session
     from mypy_boto3_s3 import S3Client
+
+    from tesferry.storage.credentials import Keys
+
+Stamp = tuple[int, ...]
+
+_FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
+_STYLES: dict[int, Any] = {
+    AddressingStyle.ADDRESSING_STYLE_PATH: {"addressing_style": "path"},
+    AddressingStyle.ADDRESSING_STYLE_VIRTUAL: {"addressing_style": "virtual"},
+}
 
 
 def endpoint_url(entry: GenericS3) -> str:
@@ -16,28 +25,29 @@ def endpoint_url(entry: GenericS3) -> str:
     return f"https://{entry.endpoint}" if bare else entry.endpoint
 
 
-def session_for(entry: GenericS3) -> "Session":
-    """A new session, which reads the environment and the AWS files afresh."""
-    import boto3  # Slow to import, and a task without S3 never needs it.
-
-    entry = with_keys(entry)
-    return boto3.Session(
-        aws_access_key_id=entry.key or None,
-        aws_secret_access_key=entry.secret or None,
-        region_name=entry.region or None,
-    )
-
-
 def s3_client(
-    session: "Session", entry: GenericS3, *, timeout: float, connections: int = 10
+    entry: GenericS3, keys: "Keys | None", *, timeout: float, connections: int = 10
 ) -> "S3Client":
-    """A client that makes each request once: its caller decides when to ask again."""
+    """A client that signs with `keys`, if any, and makes each request once.
+
+    It reads the environment and the AWS files afresh, and leaves the times in answers as text.
+    """
+    import botocore.session  # Slow to import, and a task without S3 never needs it.
     from botocore.config import Config
 
-    return session.client(
+    session = botocore.session.get_session()
+    # Parsing times is most of a listing's cost.
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+    if keys:
+        session.set_credentials(*keys)
+    client: Any = session.create_client(
         "s3",
+        region_name=entry.region or None,
         endpoint_url=endpoint_url(entry) or None,
         config=Config(
+            signature_version=None if keys else botocore.UNSIGNED,
+            s3=_STYLES.get(entry.addressing_style),
+            user_agent_extra="tesferry",
             connect_timeout=timeout,
             read_timeout=timeout,
             max_pool_connections=connections,
@@ -46,3 +56,25 @@ def s3_client(
             response_checksum_validation="when_required",
         ),
     )
+    if entry.requester_pays:
+        client.meta.events.register("before-call.s3", _accept_charges)
+    typed: S3Client = client
+    return typed
+
+
+def file_stamps() -> tuple[Stamp, ...]:
+    """The stamps of the AWS config and credentials files."""
+    return tuple(stamp(os.environ.get(variable, path)) for variable, path in _FILES.items())
+
+
+def stamp(path: str) -> Stamp:
+    """Differs whenever the file has been written or replaced, and is empty if there is none."""
+    try:
+        status = os.stat(os.path.expanduser(os.path.expandvars(path)))
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _accept_charges(params: dict[str, Any], **_: object) -> None:
+    params["headers"]["x-amz-request-payer"] = "requester"

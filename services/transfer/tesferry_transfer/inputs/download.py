@@ -1,15 +1,20 @@
 """Fills a local file from a store: in parallel where that helps, resuming where it can."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from tesferry.errors import StorageError
+from tesferry.errors import StorageError, quoted
 from tesferry.limits import MIB
+from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.source import Source, write_at
+from tesferry_transfer.inputs.digest_check import NO_EVIDENCE, DigestCheck, Hashers, hashers_for
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.retries import GaveUpError
 from tesferry_transfer.stores.base import Download, Span, Store
+from tesferry_transfer.stores.checksums import ExpectedDigest
+from tesferry_transfer.stores.curl.failures import TooSlowError
 
 # The other pieces start when the first has ended, so it is short.
 _FIRST_PIECE = 4 * MIB
@@ -21,6 +26,7 @@ class _Piece:
 
     offset: int
     end: int | None
+    hashers: Hashers = field(default_factory=dict)
 
     @property
     def remaining(self) -> int:
@@ -28,31 +34,52 @@ class _Piece:
 
 
 class Downloader:
-    """After `run`, the file holds every byte of one version of the source."""
+    """After `run`, the file holds every byte of one version of the source.
 
-    def __init__(self, store: Store, url: str, fd: int, call: Call) -> None:
+    `evidence` names the digests that it matched. `on_open` is called at each start from the
+    first byte, before any is taken.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        url: str,
+        fd: int,
+        call: Call,
+        on_open: Callable[[Download | Source], None] | None = None,
+    ) -> None:
         self.size = 0
         self.executable = False
         self.mtime_ns: int | None = None
-        self.evidence = self.warning = ""
+        self.evidence = NO_EVIDENCE
+        self.warning = ""
         self._store = store
         self._url = url
         self._fd = fd
         self._call = call
+        self._on_open = on_open
         self._version = ""
         self._pieces: list[_Piece] | None = None
+        self._digests: Sequence[ExpectedDigest] = ()
+        self._check = DigestCheck(store, url, fd, call.cancel)
+        self._is_trickling = False
 
     def run(self) -> None:
-        """Progress resets the retry budget."""
+        """Progress resets the retry budget, unless the server only trickles."""
         furthest = 0
         while True:
             try:
-                return self._call.retrier.run(self._store.route, self._attempt)
+                self._call.retrier.run(self._store.route, self._attempt)
+                break
             except GaveUpError:
                 reached = self.size - sum(each.remaining for each in self._unfinished())
-                if not self._version or reached <= furthest:
+                least = MIB if self._is_trickling else 1
+                if not self._version or reached - furthest < least:
                     raise
                 furthest = reached
+
+        if self.warning:
+            self.warning = f"{quoted(urls.redact(self._url))}: {self.warning}"
 
     def _attempt(self) -> None:
         try:
@@ -60,7 +87,12 @@ class Downloader:
                 self._start()
             if unfinished := self._unfinished():
                 self._call.parts.in_parallel(self._resume, unfinished)
+            if self._digests and self._pieces:
+                ends = [(piece.offset, piece.hashers) for piece in self._pieces]
+                self.evidence = self._check.run(self._digests, ends)
+                self.warning = self._check.warning
         except StorageError as error:
+            self._is_trickling = isinstance(error, TooSlowError)
             # An error after the last byte is about the file as a whole.
             if error.reason == Reason.REASON_SOURCE_CHANGED or not self._unfinished():
                 self._version = ""
@@ -74,6 +106,8 @@ class Downloader:
             os.ftruncate(self._fd, 0)
         self._pieces = []
         with self._store.read(self._url) as opened:
+            if self._on_open:
+                self._on_open(opened)
             if isinstance(opened, Source):
                 self.size, self.executable = opened.size, opened.info.executable
                 self.mtime_ns = opened.info.mtime_ns
@@ -84,6 +118,10 @@ class Downloader:
             self.mtime_ns, self.executable = opened.mtime_ns, opened.executable
             self._version = opened.version if opened.size else ""
             self._pieces = self._split(opened.size)
+            self._digests, self.warning = opened.digests, opened.warning
+            self.evidence = NO_EVIDENCE
+            for piece in self._pieces:
+                piece.hashers = hashers_for(opened.digests, is_one_piece=len(self._pieces) == 1)
             self._fill(self._pieces[0], opened)
             if opened.size is None:
                 self.size = self._pieces[0].offset
@@ -113,6 +151,8 @@ class Downloader:
                     )
                 chunk = chunk[: piece.end - piece.offset]
             write_at(self._fd, chunk, piece.offset)
+            for hasher in piece.hashers.values():
+                hasher.update(chunk)
             piece.offset += len(chunk)
             self._call.meter.moved(len(chunk))
             if piece.offset == piece.end and not is_last:

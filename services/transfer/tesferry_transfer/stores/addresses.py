@@ -45,16 +45,20 @@ class Guard:
     def dial(self, to: tuple[str, int], timeout: float) -> socket.socket:
         """Connect to an address that has passed. The name is looked up once, so it cannot move."""
         host, port = to
-        if _numeric(host) or self._denied.match(_folded(host), []):
-            self._check(host)
+        self.check_name(host)
         found = _resolve(host)
         permitted = [address for address in found if not self.refusal(host, address)]
         if not permitted:
-            self._check(host, found[0])
+            self.check(host, found[0])
         for address in permitted[:-1]:
             with suppress(OSError):
                 return socket.create_connection((address, port), timeout)
         return socket.create_connection((permitted[-1], port), timeout)
+
+    def check_name(self, host: str) -> None:
+        """Raise for a host that is refused whatever its addresses, before it is looked up."""
+        if _numeric(host) or self._denied.match(_folded(host), []):
+            self.check(host)
 
     def check_for_proxy(self, host: str) -> None:
         """A proxy chooses the address, so all that the name has here must pass, if it has any."""
@@ -63,9 +67,10 @@ class Guard:
         except OSError:
             found = [""]
         for address in found:
-            self._check(host, address)
+            self.check(host, address)
 
-    def _check(self, host: str, address: str = "") -> None:
+    def check(self, host: str, address: str = "") -> None:
+        """Raise if there is a `refusal`."""
         if refusal := self.refusal(host, address):
             raise StorageError(Reason.REASON_NOT_ALLOWED, f"the host {quoted(host)} {refusal}")
 

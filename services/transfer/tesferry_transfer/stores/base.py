@@ -13,13 +13,14 @@ A store object serves one call, from many threads at once.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tesferry.errors import StorageError
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
+from tesferry_transfer.stores.checksums import ExpectedDigest
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,20 +42,21 @@ class Page:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Bytes `start` up to `end` of one version of a file."""
+    """Bytes `start` up to `end` of one version of a file, or of any if `version` is ""."""
 
     start: int
     end: int
     version: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Download:
     """A file being read.
 
     `size` is that of the whole file, if the store states it. `version` is set only if a `Span`
     with it can be read later. Where the size is unknown, `chunks` raises rather than end early.
-    A chunk lasts only until the next one is taken.
+    A chunk lasts only until the next one is taken. The whole file must match all of `digests`.
+    `location` is the URL that answered, after any redirect; a version means something only there.
     """
 
     chunks: Iterable[bytes | memoryview]
@@ -62,6 +64,9 @@ class Download:
     version: str = ""
     mtime_ns: int | None = None
     executable: bool = False
+    digests: Sequence[ExpectedDigest] = ()
+    location: str = field(default="", repr=False)
+    warning: str = ""
 
 
 class Store(ABC):

@@ -1,44 +1,44 @@
 """HTTP and HTTPS as a store: GET and PUT of single files."""
 
+import base64
 import os
 import string
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from email.utils import parsedate_to_datetime
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from urllib.parse import quote, urljoin
 
 from tesferry.errors import StorageError
-from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.stores import get_responses
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Page, Span, Store
+from tesferry_transfer.stores.checksums import DigestPolicy
+from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.curl.request import Origin, Request, Stream
+from tesferry_transfer.stores.curl.response import Response
 from tesferry_transfer.stores.locators import Locator
 from tesferry_transfer.stores.logins import Logins
-from tesferry_transfer.stores.response import Response
-from tesferry_transfer.stores.web import Connections, Origin, basic_login
 
 _MOST_REDIRECTS = 20
 # After the others a client may turn a PUT into a GET, whose success would prove nothing.
 _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "PUT": (307, 308)}
-_HEADERS = {"User-Agent": "tesferry", "Accept": "*/*", "Accept-Encoding": "identity"}
 # A date can tell two versions apart only if the file was not still being changed at that time.
-_SETTLED = timedelta(minutes=1)
+_SETTLED_SECONDS = 60
 
 
 class HttpStore(Store):
-    """`connections` must dial through `guard`."""
+    """The client's pool must have `guard`, which is asked here only about requests to a proxy."""
 
     route = Route.ROUTE_HTTP
 
-    def __init__(self, connections: Connections, guard: Guard, cancel: CancelToken) -> None:
-        self._connections = connections
+    def __init__(self, client: CallClient, guard: Guard, ignored_digests: Collection[int]) -> None:
+        self._client = client
         self._check_for_proxy = cache(guard.check_for_proxy)
-        self._cancel = cancel
+        self._digests = DigestPolicy(ignored_digests, "Transfer.IgnoreHTTPDigests", is_s3=False)
         self._logins = Logins()
         self._ca_file = os.environ.get("REQUESTS_CA_BUNDLE") or None
 
@@ -50,51 +50,49 @@ class HttpStore(Store):
 
     def stat(self, url: str) -> FileInfo:
         # Not HEAD, which a URL that is signed for GET does not allow.
-        with self._request("GET", url, {}) as response:
-            version = _strong_validator(response)
-            return FileInfo(response.length, version, response.last_modified_ns())
+        with self.read(url) as download:
+            return FileInfo(download.size, download.version, download.mtime_ns)
 
     @contextmanager
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
-        headers = {}
+        def get(encoding: str, **more: str) -> AbstractContextManager[Response]:
+            return self._request("GET", url, {"accept-encoding": encoding, **more})
+
         if span:
-            headers = {"Range": f"bytes={span.start}-{span.end - 1}", "If-Range": span.version}
-        with self._request("GET", url, headers) as response:
-            version = _strong_validator(response)
-            if not span and response.status == 206:
-                raise response.error(" with only part of the file")
-            if span and (
-                (response.status, version) != (206, span.version)
-                or not response.header("Content-Range").startswith(f"bytes {span.start}-")
-            ):
-                raise response.error(" without resuming", Reason.REASON_SOURCE_CHANGED)
-            yield Download(response.chunks(), response.length, version)
+            headers = {"range": f"bytes={span.start}-{span.end - 1}", "if-range": span.version}
+            with get("identity", **headers) as response:
+                download = get_responses.part(response, _strong_validator(response), span)
+                download.mtime_ns = response.last_modified_ns()
+                yield download
+            return
+        with get_responses.stored_bytes(get, is_s3=False) as response:
+            download = get_responses.whole(response, _strong_validator(response), self._digests)
+            download.mtime_ns = response.last_modified_ns()
+            yield download
 
     def write(self, url: str, source: Source) -> None:
-        with self._request("PUT", url, {"Content-Length": str(source.size)}, source) as response:
+        with self._request("PUT", url, {}, Stream(source.chunks, source.size)) as response:
             response.body(CHUNK)
+            if response.bytes_sent < source.size:
+                raise response.error(" before it had the whole file", Reason.REASON_REJECTED)
 
     def make_directory(self, url: str) -> None:
         """HTTP has no directories."""
 
     @contextmanager
     def _request(
-        self, method: str, url: str, headers: dict[str, str], source: Source | None = None
+        self, method: str, url: str, headers: dict[str, str], body: Stream | None = None
     ) -> Iterator[Response]:
-        """A 2xx response, after any redirects. Only the URL's own origin is sent the login."""
+        """A 2xx response, after any redirects. Cookies last from one hop to the next, no longer."""
         first = hop = Locator.of(url)
-        login = first.login or self._logins.for_http(first.server)
+        cookies: list[str] = []
         for _ in range(_MOST_REDIRECTS + 1):
             origin = Origin(hop.server.scheme, hop.authority, self._ca_file)
-            if self._connections.proxy_for(origin):
+            if self._client.pool.proxy_for(origin):
                 self._check_for_proxy(hop.server.host)
-            sent = _HEADERS | headers
-            if login and hop.server == first.server:
-                sent["Authorization"] = basic_login(login.user, login.password)
-            target, body = _sendable(hop.target), source.chunks() if source else None
-            with self._connections.request(
-                origin, method, target, sent, body, cancel=self._cancel
-            ) as response:
+            sent = headers | self._authorization(hop, first)
+            request = Request(origin, method, _sendable(hop.target), sent, body, cookies)
+            with self._client.send(request) as response:
                 if 200 <= response.status < 300:
                     yield response
                     return
@@ -102,6 +100,17 @@ class HttpStore(Store):
                     raise response.error()
                 hop = _redirected(hop, response)
         raise response.error(f" after {_MOST_REDIRECTS} redirects")
+
+    def _authorization(self, hop: Locator, first: Locator) -> dict[str, str]:
+        if hop.server == first.server:
+            login = first.login or self._logins.for_http(first.server)
+        else:
+            login = self._logins.for_redirect(hop.server, first.server)
+        return {"authorization": basic_login(login.user, login.password)} if login else {}
+
+
+def basic_login(user: str, password: str) -> str:
+    return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
 def _sendable(text: str, encoding: str = "utf-8") -> str:
@@ -111,7 +120,7 @@ def _sendable(text: str, encoding: str = "utf-8") -> str:
 
 def _redirected(hop: Locator, response: Response) -> Locator:
     # Response.header reads a header's bytes as Latin-1.
-    if location := _sendable(response.header("Location").strip(), "latin-1"):
+    if location := _sendable(response.header("location"), "latin-1"):
         with suppress(ValueError, StorageError):
             base = f"{hop.server.scheme}://{hop.authority}{hop.target}"
             following = Locator.of(urljoin(base, location))
@@ -122,13 +131,12 @@ def _redirected(hop: Locator, response: Response) -> Locator:
 
 def _strong_validator(response: Response) -> str:
     """What If-Range may name, or "" if a download of this response must not be resumed."""
-    if response.header("Accept-Ranges") == "none":
+    if response.header("accept-ranges") == "none":
         return ""
-    if etag := response.header("ETag"):
-        return etag if etag.startswith('"') and etag.isprintable() else ""
-    modified = response.header("Last-Modified")
-    with suppress(ValueError, TypeError, OverflowError):
-        age = parsedate_to_datetime(response.header("Date")) - parsedate_to_datetime(modified)
-        if age >= _SETTLED and modified.isprintable():
-            return modified
-    return ""
+    if etag := response.header("etag"):
+        return etag if etag.startswith('"') and etag.isascii() and etag.isprintable() else ""
+    now, modified = response.time("date"), response.time("last-modified")
+    if now is None or modified is None or now - modified < _SETTLED_SECONDS:
+        return ""
+    text = response.header("last-modified")
+    return text if text.isascii() and text.isprintable() else ""

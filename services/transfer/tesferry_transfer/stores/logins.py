@@ -13,10 +13,18 @@ class Logins:
     """One per call, so that a Secret which was rotated is read afresh."""
 
     def for_http(self, server: Server) -> Login | None:
-        entries = self._netrc or {}
-        names = (name for name in (*_names(server), "default") if name in entries)
-        user, _, password = entries.get(next(names, ""), ("", "", ""))
-        return Login(user, password or "") if user else None
+        return self._first_of(*_names(server), "default")
+
+    def for_redirect(self, server: Server, start: Server) -> Login | None:
+        """Only an entry that names `server` counts, and none after a step down from HTTPS.
+
+        An entry without a port is for the server that the task named on that host, or its HTTPS.
+        """
+        if (start.scheme, server.scheme) == ("https", "http"):
+            return None
+        if server.host == start.host and (server.scheme, server.port) != ("https", 443):
+            return self._first_of(str(server))
+        return self._first_of(*_names(server))
 
     def for_ftp(self, server: Server) -> Login | None:
         """The variables count only where there is no `.netrc` at all."""
@@ -26,6 +34,11 @@ class Logins:
         hosts = os.environ.get("TESK_FTP_HOSTS", server.host).lower().replace(",", " ").split()
         is_listed = any(name in hosts for name in _names(server))
         return Login(user, password) if user and password and is_listed else None
+
+    def _first_of(self, *names: str) -> Login | None:
+        entries = self._netrc or {}
+        user, _, password = next((entries[name] for name in names if name in entries), ("", "", ""))
+        return Login(user, password or "") if user else None
 
     @cached_property
     def _netrc(self) -> dict[str, tuple[str, str | None, str | None]] | None:

@@ -12,14 +12,15 @@ from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.capacity import Capacity
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
+from tesferry_transfer.stores.curl.client import CallClient, ConnectionPool
 from tesferry_transfer.stores.ftp.store import FtpStore
 from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.mount import MountStore
 from tesferry_transfer.stores.s3.bucket import Bucket
-from tesferry_transfer.stores.s3.settings import Clients, Settings
+from tesferry_transfer.stores.s3.endpoints import Endpoints
 from tesferry_transfer.stores.s3.store import S3Store
+from tesferry_transfer.stores.s3.upload import Uploader
 from tesferry_transfer.stores.shared import SharedStore
-from tesferry_transfer.stores.web import Connections
 
 
 class Backends:
@@ -27,22 +28,23 @@ class Backends:
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self.config = config
-        self._s3_clients = Clients()
-        self._s3_connections = Connections(capacity.idle_timeout, capacity.concurrency)
+        self._endpoints = Endpoints()
         self._guard = Guard(config.transfer.allow_hosts, config.transfer.deny_hosts)
-        self._http_connections = Connections(
-            capacity.idle_timeout, capacity.concurrency, self._guard.dial
-        )
+        self._s3_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency)
+        self._http_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency, self._guard)
 
     def s3(self, name: str, call: Call) -> S3Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
-        bucket = Bucket(name, Settings(entry, self._s3_clients), self._s3_connections)
-        return S3Store(bucket, entry.kms_key_id, call.cancel, call.retrier, call.parts)
+        client = CallClient(self._s3_pool, call.cancel, call.retrier)
+        bucket = Bucket(name, entry, self._endpoints, client, call.cancel)
+        uploader = Uploader(bucket, call.retrier, call.parts, call.warnings.append)
+        return S3Store(bucket, uploader, call.retrier)
 
     def by_scheme(self, scheme: str, call: Call) -> Store:
         match scheme:
             case "http" | "https":
-                return HttpStore(self._http_connections, self._guard, call.cancel)
+                client = CallClient(self._http_pool, call.cancel, call.retrier)
+                return HttpStore(client, self._guard, self.config.transfer.ignore_http_digests)
             case "ftp":
                 return FtpStore(self._guard, call.cancel, call.retrier, call.capacity.idle_timeout)
             case "file":
@@ -53,8 +55,8 @@ class Backends:
         )
 
     def close(self) -> None:
-        self._s3_connections.close()
-        self._http_connections.close()
+        self._s3_pool.close()
+        self._http_pool.close()
 
 
 class Stores:

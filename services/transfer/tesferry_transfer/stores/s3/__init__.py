@@ -1,1 +1,1 @@
-"""The S3 API. boto3 finds endpoints and credentials; the requests go through `stores.web`."""
+"""The S3 API. botocore finds endpoints and keys; the requests go through `stores.curl`."""

@@ -1,53 +1,61 @@
-"""Signed requests to one bucket, and the meaning of S3's errors."""
+"""Signed requests to one bucket, sent again for another region or for rotated keys."""
 
 import hashlib
-import re
-from collections.abc import Iterable, Iterator, Mapping
+import math
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import quote
-from xml.etree import ElementTree
 
-from tesferry.errors import StorageError
-from tesferry.limits import MIB
 from tesferry.process.cancellation import CancelToken
+from tesferry.storage.credentials import Keys, KeySource
+from tesferry.v1.config_pb2 import GenericS3
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.stores.response import Response
-from tesferry_transfer.stores.s3 import signature
-from tesferry_transfer.stores.s3.settings import Settings
-from tesferry_transfer.stores.web import Connections
+from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.curl.request import Request, Stream
+from tesferry_transfer.stores.curl.response import Response
+from tesferry_transfer.stores.s3 import refusals, signature
+from tesferry_transfer.stores.s3.endpoints import Endpoint, Endpoints
+from tesferry_transfer.stores.s3.refusals import call_botocore
 
-_DOCUMENT_BYTES = 16 * MIB
-_WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_STALE_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
-_REASONS = dict.fromkeys(_STALE_KEYS, Reason.REASON_ACCESS_DENIED) | {
-    "RequestTimeout": Reason.REASON_UNAVAILABLE,
-    "IncompleteBody": Reason.REASON_UNAVAILABLE,
-    "InternalError": Reason.REASON_UNAVAILABLE,
-    "SlowDown": Reason.REASON_UNAVAILABLE,
-    "OperationAborted": Reason.REASON_UNAVAILABLE,
-    "XAmzContentSHA256Mismatch": Reason.REASON_SOURCE_CHANGED,
-}
+_RECHECK_KEYS_SECONDS = 1
+# A call's refused requests wait together for new keys: this long, and at most once a minute.
+_ROTATION_SECONDS = 4
+_BETWEEN_WAITS_SECONDS = 60
 
 
 class Payload(NamedTuple):
     """A request's body. Its hash is signed, so the server refuses any other bytes."""
 
-    data: bytes | Iterable[bytes]
-    size: int
+    data: bytes | Stream
     sha256: str
 
     @classmethod
     def of(cls, data: bytes) -> "Payload":
-        return cls(data, len(data), hashlib.sha256(data).hexdigest())
+        return cls(data, hashlib.sha256(data).hexdigest())
 
 
 class Bucket:
-    def __init__(self, name: str, settings: Settings, connections: Connections) -> None:
-        self._name = name
-        self._settings = settings
-        self._connections = connections
-        self._address = settings.address(name)
+    """One call's view of a bucket. The environment and the AWS files are read afresh for it."""
+
+    def __init__(
+        self,
+        name: str,
+        entry: GenericS3,
+        endpoints: Endpoints,
+        client: CallClient,
+        cancel: CancelToken,
+    ) -> None:
+        self.name = name
+        self.entry = entry
+        self._endpoints = endpoints
+        self._client = client
+        self._cancel = cancel
+        self._endpoint: Endpoint | None = None
+        self._keys = KeySource(entry, _RECHECK_KEYS_SECONDS)
+        self._waiting_until = -math.inf
+        self._payer = {"x-amz-request-payer": "requester"} if entry.requester_pays else {}
 
     @contextmanager
     def request(
@@ -55,69 +63,77 @@ class Bucket:
         method: str,
         key: str,
         *,
-        cancel: CancelToken | None,
         query: Mapping[str, str] = {},
         headers: Mapping[str, str] = {},
         payload: Payload | None = None,
+        interruptible: bool = True,
+        timeout: float = math.inf,
+        expect_refusal: bool = False,
     ) -> Iterator[Response]:
-        """A successful response. Header names are given in lower case."""
-        address, keys = self._address, self._settings.keys()
-        path = f"{address.path}/{quote(key)}" if key else address.path or "/"
-        canonical = "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
-        headers = signature.signed(
-            method,
-            path,
-            canonical,
-            {"host": address.origin.authority, **headers},
-            payload.sha256 if payload else signature.EMPTY_SHA256,
-            keys,
-            address.region,
-            address.service,
-        )
-        del headers["host"]
-        if method in ("PUT", "POST"):
-            headers["content-length"] = str(payload.size if payload else 0)
+        """A successful response. Header names are given in lower case.
+
+        A refusal gets one new signature, with reloaded keys, unless it is expected.
+        """
+        if not self._endpoint:
+            self._endpoint = call_botocore(self._endpoints.find, self.entry, self.name)
+        may_move, may_sign_again = True, not expect_refusal
+        while True:
+            endpoint, keys = self._endpoint, call_botocore(self._keys.current)
+            request = self._signed(endpoint, keys, method, key, query, headers, payload)
+            with self._client.send(request, interruptible, timeout) as response:
+                if 200 <= response.status < 300:
+                    yield response
+                    return
+                error = refusals.refusal(response)
+            is_elsewhere = error.status in (301, 307, 400) and error.region != endpoint.region
+            if may_move and is_elsewhere and error.region:
+                may_move = False
+                find = self._endpoints.find
+                self._endpoint = call_botocore(find, self.entry, self.name, error.region)
+            elif may_sign_again and keys and _may_be_the_keys(error):
+                may_sign_again = False
+                self._await_new_keys(keys, is_stale=error.code in refusals.STALE_KEY_CODES)
+            else:
+                raise error
+
+    def _signed(
+        self,
+        endpoint: Endpoint,
+        keys: Keys | None,
+        method: str,
+        key: str,
+        query: Mapping[str, str],
+        headers: Mapping[str, str],
+        payload: Payload | None,
+    ) -> Request:
+        path = f"{endpoint.path}/{quote(key)}" if key else endpoint.path or "/"
+        canonical = "&".join([f"{name}={quote(query[name], safe='')}" for name in sorted(query)])
+        sent = {
+            "host": endpoint.origin.authority,
+            "x-amz-content-sha256": payload.sha256 if payload else signature.EMPTY_SHA256,
+            **self._payer,
+            **headers,
+        }
+        encoding = sent.pop("accept-encoding", "identity")  # Unsigned, since proxies rewrite it.
+        if keys:
+            signature.sign(method, path, canonical, sent, keys, endpoint.region, endpoint.service)
+        sent["accept-encoding"] = encoding
         target = f"{path}?{canonical}" if canonical else path
-        with self._connections.request(
-            address.origin, method, target, headers, payload and payload.data, cancel=cancel
-        ) as response:
-            if not 200 <= response.status < 300:
-                raise self._refusal(response, keys, address.region)
-            yield response
+        return Request(endpoint.origin, method, target, sent, payload.data if payload else None)
 
-    def _refusal(self, response: Response, keys: signature.Keys, region: str) -> StorageError:
-        try:
-            details = ElementTree.fromstring(response.body(MIB))
-        except ElementTree.ParseError:
-            details = ElementTree.Element("Error")
-        code = details.findtext("{*}Code", "")
-        home = response.header("x-amz-bucket-region") or details.findtext("{*}Region", "")
-        if response.status in (301, 307, 400) and home != region and _WORD.fullmatch(home):
-            self._address = self._settings.address(self._name, home)
-            return response.error(f", since the bucket is in {home}", Reason.REASON_UNAVAILABLE)
-        if code in _STALE_KEYS and self._settings.replace_keys(keys):
-            return response.error(" to keys that have been rotated", Reason.REASON_UNAVAILABLE)
-        return _error(response, code)
+    def _await_new_keys(self, refused: Keys, *, is_stale: bool) -> None:
+        """Old keys can be revoked just before their file is replaced, or new ones accepted late."""
+        if not (is_stale or self._keys.can_rotate):
+            return
+        if time.monotonic() > self._waiting_until + _BETWEEN_WAITS_SECONDS:
+            self._waiting_until = time.monotonic() + _ROTATION_SECONDS
+        while call_botocore(self._keys.reload) == refused:
+            if time.monotonic() >= self._waiting_until or self._cancel.is_canceled:
+                return
+            time.sleep(0.1)
 
 
-def document(response: Response, kind: str) -> ElementTree.Element:
-    """A response's XML. S3 can report a failure inside a response whose status is 200."""
-    try:
-        root = ElementTree.fromstring(response.body(_DOCUMENT_BYTES).lstrip())
-    except ElementTree.ParseError:
-        raise response.error(" with broken XML", Reason.REASON_UNAVAILABLE) from None
-    if root.tag.rpartition("}")[2] == "Error":
-        raise _error(response, root.findtext("{*}Code", ""))
-    if root.tag.rpartition("}")[2] != kind:
-        raise not_s3(response)
-    return root
-
-
-def not_s3(response: Response) -> StorageError:
-    """A login page or a wrong ingress can answer 200 to anything, and store nothing."""
-    return response.error(", but not as an S3 server does", Reason.REASON_REJECTED)
-
-
-def _error(response: Response, code: str) -> StorageError:
-    # The code alone is passed on: the rest of an error document can hold the access key.
-    return response.error(f" {code}" if _WORD.fullmatch(code) else "", _REASONS.get(code))
+def _may_be_the_keys(error: refusals.RefusalError) -> bool:
+    """An expired token gets a 400, which after HEAD has no code."""
+    is_bare_400 = error.status == 400 and not error.code
+    return is_bare_400 or (error.reason == Reason.REASON_ACCESS_DENIED and error.status != 407)

@@ -3,45 +3,37 @@
 import hashlib
 import hmac
 import time
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+
+from tesferry.storage.credentials import Keys
 
 EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
-class Keys(NamedTuple):
-    access_key: str
-    secret_key: str
-    token: str | None
-
-
-def signed(
+def sign(
     method: str,
     path: str,
     query: str,
-    headers: Mapping[str, str],
-    payload_sha256: str,
+    headers: dict[str, str],
     keys: Keys,
     region: str,
     service: str,
-) -> dict[str, str]:
-    """`headers` with a signature. Their names are lower case, and `path` and `query` canonical."""
-    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    complete = {**headers, "x-amz-content-sha256": payload_sha256, "x-amz-date": moment}
+) -> None:
+    """Sign `headers` in place. Their names are lower case; `path` and `query` are canonical."""
+    moment = headers["x-amz-date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    payload_sha256 = headers["x-amz-content-sha256"]
     if keys.token:
-        complete["x-amz-security-token"] = keys.token
-    names = sorted(complete)
-    lines = "".join([f"{name}:{complete[name].strip()}\n" for name in names])
+        headers["x-amz-security-token"] = keys.token
+    names = sorted(headers)
+    lines = "".join([f"{name}:{headers[name].strip()}\n" for name in names])
     request = f"{method}\n{path}\n{query}\n{lines}\n{';'.join(names)}\n{payload_sha256}"
     scope = f"{moment[:8]}/{region}/{service}/aws4_request"
     claim = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
     signature = hmac.new(_signing_key(keys.secret_key, scope), claim.encode(), "sha256")
-    complete["authorization"] = (
+    headers["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={keys.access_key}/{scope}, "
         f"SignedHeaders={';'.join(names)}, Signature={signature.hexdigest()}"
     )
-    return complete
 
 
 @lru_cache(32)

@@ -1,0 +1,177 @@
+"""The digests that servers state for a file, and the algorithms to compute them."""
+
+import base64
+import hashlib
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from tesferry.v1.config_pb2 import DigestKind
+
+if TYPE_CHECKING:
+    from tesferry_transfer.stores.curl.response import Response
+
+# The user metadata of tesferry's uploads: `ALGORITHM:BASE64`, of the whole file.
+METADATA = "x-amz-meta-tesferry-digest"
+
+# The bytes in each algorithm's digest. Of several that are offered, the first here is used.
+_SIZES = {
+    "crc64nvme": 8,
+    "crc32c": 4,
+    "crc32": 4,
+    "sha256": 32,
+    "sha1": 20,
+    "sha512": 64,
+    "md5": 16,
+}
+_S3_HEADERS = {f"x-amz-checksum-{algorithm}": algorithm for algorithm in _SIZES}
+_LIST_HEADERS = ("repr-digest", "content-digest", "digest", "x-goog-hash")
+_CHECKSUM_HEADERS = frozenset([*_S3_HEADERS, *_LIST_HEADERS, "content-md5"])
+_LIST_ITEM = re.compile(r"([\w-]+)\s*=\s*:?([A-Za-z0-9+/=]+)")
+_SPELLINGS = {"sha-256": "sha256", "sha-512": "sha512", "sha": "sha1"}
+_MD5_ETAG = re.compile(r'"?([0-9a-fA-F]{32})"?')
+_SERVERS_WITH_MD5_ETAGS = ("AmazonS3", "MinIO")
+
+
+class Hasher(Protocol):
+    def update(self, data: bytes | memoryview, /) -> None: ...
+    def digest(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedDigest:
+    """A digest of a whole file, from the header that `source` names.
+
+    `override` tells how to ignore it. One that `is_presumed` only looks like a digest. One with a
+    `part_count` is the digest of its parts' digests, and `part_layouts` gives their likely sizes.
+    """
+
+    algorithm: str
+    value: bytes
+    source: str
+    override: str
+    is_presumed: bool = False
+    part_count: int = 0
+    part_layouts: Callable[[], Iterable[Sequence[int]]] = tuple
+
+
+class DigestPolicy:
+    """Chooses what a download is checked against. The config key `setting` lists the `ignored`."""
+
+    def __init__(self, ignored: Collection[int], setting: str, *, is_s3: bool) -> None:
+        self._ignored = set(ignored)
+        self._is_s3 = is_s3
+        self._overrides = {
+            kind: f"add `{kind}` to {setting}" for kind in ("checksum", "etag", "metadata")
+        }
+
+    def offered_by(self, response: "Response") -> list[ExpectedDigest]:
+        """The server's best checksum and tesferry's own digest. An ETag serves if neither does."""
+        found: list[ExpectedDigest] = []
+        if DigestKind.DIGEST_KIND_METADATA not in self._ignored:
+            found += self._from_metadata(response)
+        is_offered = not _CHECKSUM_HEADERS.isdisjoint(response.headers)
+        if is_offered and DigestKind.DIGEST_KIND_CHECKSUM not in self._ignored:
+            # A checksum of parts costs requests of its own, so it is the last choice.
+            may_use_parts = self._is_s3 and not found
+            usable = [
+                each for each in self._checksums(response) if may_use_parts or not each.part_count
+            ]
+            usable.sort(key=lambda each: (each.part_count, list(_SIZES).index(each.algorithm)))
+            found[:0] = usable[:1]
+        if not found and DigestKind.DIGEST_KIND_ETAG not in self._ignored:
+            found += self._from_etag(response)
+        return found
+
+    def _from_metadata(self, response: "Response") -> Iterator[ExpectedDigest]:
+        algorithm, _, text = response.header(METADATA).partition(":")
+        if value := _decoded(algorithm, text):
+            yield ExpectedDigest(algorithm, value, METADATA, self._overrides["metadata"])
+
+    def _checksums(self, response: "Response") -> Iterator[ExpectedDigest]:
+        override = self._overrides["checksum"]
+        for header, algorithm in _S3_HEADERS.items():
+            text, _, count = response.header(header).partition("-")
+            if value := _decoded(algorithm, text):
+                if re.fullmatch("[0-9]{1,5}", count) and 0 < int(count) <= 10_000:
+                    yield ExpectedDigest(algorithm, value, header, override, part_count=int(count))
+                elif not count and _covers_whole_object(response, algorithm):
+                    yield ExpectedDigest(algorithm, value, header, override)
+        for header in _LIST_HEADERS:
+            for name, text in _LIST_ITEM.findall(response.header(header)):
+                algorithm = _SPELLINGS.get(name.lower(), name.lower())
+                if value := _decoded(algorithm, text):
+                    yield ExpectedDigest(algorithm, value, header, override)
+        if value := _decoded("md5", response.header("content-md5")):
+            yield ExpectedDigest("md5", value, "content-md5", override)
+
+    def _from_etag(self, response: "Response") -> Iterator[ExpectedDigest]:
+        is_known = response.header("server") in _SERVERS_WITH_MD5_ETAGS
+        if (
+            (is_known or self._is_s3)
+            and (match := _MD5_ETAG.fullmatch(response.header("etag")))
+            and response.header("x-amz-server-side-encryption") in ("", "AES256")
+            and not response.header("x-amz-server-side-encryption-customer-algorithm")
+            and response.header("x-amz-storage-class") != "EXPRESS_ONEZONE"
+        ):
+            value, override = bytes.fromhex(match[1]), self._overrides["etag"]
+            yield ExpectedDigest("md5", value, "etag", override, is_presumed=not is_known)
+
+
+class Crc:
+    """A CRC with the interface of hashlib. Those of consecutive pieces can be joined."""
+
+    def __init__(self, algorithm: str) -> None:
+        self._algorithm = algorithm
+        self._function = zlib.crc32 if algorithm == "crc32" else _from_awscrt(algorithm)
+        self._value = 0
+
+    def update(self, data: bytes | memoryview, /) -> None:
+        self._value = self._function(data, self._value)
+
+    def append(self, following: "Crc", size: int) -> None:
+        """Go on as if updated with the `size` bytes that `following` has seen."""
+        combine = _from_awscrt(f"combine_{self._algorithm}")
+        self._value = combine(self._value, following._value, size)
+
+    def digest(self) -> bytes:
+        return self._value.to_bytes(_SIZES[self._algorithm])
+
+
+def new_hasher(algorithm: str) -> Hasher:
+    if algorithm.startswith("crc"):
+        return Crc(algorithm)
+    return hashlib.new(algorithm, usedforsecurity=False)
+
+
+def digests_of(chunks: Iterable[bytes | memoryview], algorithms: Iterable[str]) -> list[bytes]:
+    hashers = [new_hasher(algorithm) for algorithm in algorithms]
+    for chunk in chunks:
+        for hasher in hashers:
+            hasher.update(chunk)
+    return [hasher.digest() for hasher in hashers]
+
+
+def _from_awscrt(name: str) -> Callable[..., int]:
+    from awscrt import checksums  # Slow to load, and most small files never need it.
+
+    function: Callable[..., int] = getattr(checksums, name)
+    return function
+
+
+def _covers_whole_object(response: "Response", algorithm: str) -> bool:
+    """Some stores leave the number of parts off a checksum of parts."""
+    if kind := response.header("x-amz-checksum-type"):
+        return kind == "FULL_OBJECT"
+    return algorithm == "crc64nvme" or "-" not in response.header("etag")
+
+
+def _decoded(algorithm: str, text: str) -> bytes:
+    """The digest, or nothing if it is malformed or of an unknown algorithm."""
+    try:
+        value = base64.b64decode(text, validate=True) if algorithm in _SIZES else b""
+    except ValueError:
+        return b""
+    return value if len(value) == _SIZES.get(algorithm) else b""

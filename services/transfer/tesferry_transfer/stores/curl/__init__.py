@@ -1,0 +1,1 @@
+"""HTTP requests through libcurl, for the S3 and HTTP stores."""

@@ -1,0 +1,96 @@
+"""Sends requests over a pool of kept-alive connections."""
+
+import math
+import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from tesferry.process.cancellation import CancelToken
+from tesferry_transfer.scheduling.retries import Retrier
+from tesferry_transfer.stores.addresses import Guard
+from tesferry_transfer.stores.curl import failures, proxies
+from tesferry_transfer.stores.curl.connection import Connection
+from tesferry_transfer.stores.curl.request import Origin, Request
+from tesferry_transfer.stores.curl.response import Response
+
+# Servers close idle connections, Apache after five seconds.
+_IDLE_SECONDS = 4
+_SENDABLE_TARGET = re.compile(r"[!-~]+")
+
+
+class ConnectionPool:
+    """One for a process, used from any thread.
+
+    A `guard` judges each address that is connected to, except a proxy's.
+    """
+
+    def __init__(self, timeout: float, most_idle: int, guard: Guard | None = None) -> None:
+        self.timeout = timeout
+        self._most_idle = most_idle
+        self._guard = guard
+        self._idle: list[tuple[float, Connection]] = []
+        self._lock = threading.Lock()
+        self.proxy_for = lru_cache(256)(proxies.proxy_for)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()
+
+    def take(self, origin: Origin) -> Connection:
+        """An idle connection to this server, or else a new one."""
+        now = time.monotonic()
+        with self._lock:
+            while self._idle and self._idle[0][0] < now:
+                self._idle.pop(0)[1].close()
+            for index in reversed(range(len(self._idle))):
+                if self._idle[index][1].origin == origin:
+                    return self._idle.pop(index)[1]
+        if not origin.authority.isascii():
+            raise failures.unsendable()
+        proxy = self.proxy_for(origin)
+        return Connection(origin, proxy, None if proxy else self._guard)
+
+    def keep(self, connection: Connection) -> None:
+        with self._lock:
+            self._idle.append((time.monotonic() + _IDLE_SECONDS, connection))
+            if len(self._idle) > self._most_idle:
+                self._idle.pop(0)[1].close()
+
+
+class CallClient:
+    """Sends one call's requests, and tells its retrier which servers have answered."""
+
+    def __init__(self, pool: ConnectionPool, cancel: CancelToken, retrier: Retrier) -> None:
+        self.pool = pool
+        self._cancel = cancel
+        self._retrier = retrier
+
+    @contextmanager
+    def send(
+        self, request: Request, interruptible: bool = True, timeout: float = math.inf
+    ) -> Iterator[Response]:
+        """The response, whatever its status. `timeout` shortens the wait for its headers."""
+        values = "".join(request.headers.values())
+        is_plain = values.isascii() and values.isprintable()
+        if not (is_plain and _SENDABLE_TARGET.fullmatch(request.target)):
+            raise failures.unsendable()
+        cancel = self._cancel if interruptible else None
+        if cancel:
+            cancel.check()
+        server = request.origin.authority
+        timeout = min(timeout, self._retrier.first_answer_timeout(server) or math.inf)
+        connection = self.pool.take(request.origin)
+        try:
+            connection.start(request)
+            response = Response(request, connection, self.pool.timeout, cancel)
+            response.await_head(timeout)
+            self._retrier.answered(server)
+            yield response
+            connection.finish(request)
+        except BaseException:
+            connection.close()
+            raise
+        self.pool.keep(connection)

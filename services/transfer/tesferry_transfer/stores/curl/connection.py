@@ -1,0 +1,200 @@
+"""One libcurl handle for one server, advanced step by step by the thread that uses it.
+
+libcurl's multi interface returns to the caller between steps. So a body is pulled as an iterator,
+and waiting, cancelling and time-outs are plain code instead of callbacks.
+"""
+
+import select
+import socket
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import pycurl
+
+from tesferry.errors import StorageError
+from tesferry_transfer.stores.addresses import Guard
+from tesferry_transfer.stores.curl import failures
+from tesferry_transfer.stores.curl.request import Origin, Request, Stream
+
+_BUFFER_BYTES = 256 * 1024
+_POLL_EVENTS = {
+    pycurl.POLL_NONE: 0,
+    pycurl.POLL_IN: select.POLLIN,
+    pycurl.POLL_OUT: select.POLLOUT,
+    pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
+}
+# An empty value removes a header that libcurl would add.
+_UNWANTED_HEADERS = ["Expect:"]
+
+
+class Connection:
+    """Carries one request at a time, and keeps its socket open in between.
+
+    `header_lines` and `body` collect what arrives. When the transfer `has_ended`, `error` says
+    whether it failed. With a `guard`, no socket is opened to an address that it refuses.
+    """
+
+    def __init__(self, origin: Origin, proxy: str, guard: Guard | None) -> None:
+        self.origin = origin
+        self.header_lines: list[bytes] = []
+        self.body: list[bytes] = []
+        self.has_ended = True
+        self.error: Exception | None = None
+        self._url = f"{origin.scheme}://{origin.authority}"
+        # A proxy that relays plain HTTP is given the whole URL as the target.
+        self._target_prefix = self._url if proxy and origin.scheme == "http" else ""
+        self._host = urlsplit(self._url).hostname or ""
+        self._guard = guard
+        if guard:
+            guard.check_name(self._host)
+        self._verdicts: list[StorageError | None] = []  # The guard's, one for each address.
+        self._opened: list[socket.socket] = []
+        self._stream: Stream | None = None
+        self._chunks: Iterator[bytes] = iter(())
+        self._unsent = memoryview(b"")
+        self._poll = select.poll()
+        self._multi = pycurl.CurlMulti()
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
+        self.curl = pycurl.Curl()
+        for option, value in self._options(proxy).items():
+            self.curl.setopt(option, value)
+
+    def start(self, request: Request) -> None:
+        setopt = self.curl.setopt
+        headers = [f"{name}: {value}" for name, value in request.headers.items()]
+        self._stream = None
+        if request.body is None:
+            setopt(pycurl.NOBODY if request.method == "HEAD" else pycurl.HTTPGET, True)
+        elif isinstance(request.body, Stream):
+            self._stream = request.body
+            self._rewind(0, 0)
+            setopt(pycurl.UPLOAD, True)
+            setopt(pycurl.INFILESIZE_LARGE, request.body.size)
+        else:
+            setopt(pycurl.POSTFIELDS, request.body)
+            if "content-type" not in request.headers:
+                headers.append("Content-Type:")
+        setopt(pycurl.CUSTOMREQUEST, request.method)
+        setopt(pycurl.REQUEST_TARGET, self._target_prefix + request.target)
+        setopt(pycurl.HTTPHEADER, headers + _UNWANTED_HEADERS)
+        if request.cookies is not None:
+            setopt(pycurl.URL, self._url + request.target)  # Cookies are matched by its path.
+            setopt(pycurl.COOKIEFILE, "")
+            for cookie in request.cookies:
+                setopt(pycurl.COOKIELIST, cookie)
+        self.has_ended, self.error, self._verdicts = False, None, []
+        self._multi.add_handle(self.curl)
+        self._act(pycurl.SOCKET_TIMEOUT)
+
+    def step(self, seconds: float) -> bool:
+        """Wait that long at most, and let libcurl work. True if the server was ready for bytes."""
+        due = self._multi.timeout()
+        ready = self._poll.poll(due if 0 <= due < seconds * 1000 else seconds * 1000)
+        self._act(ready[0][0] if ready else pycurl.SOCKET_TIMEOUT)
+        return bool(ready and ready[0][1] & select.POLLOUT)
+
+    def finish(self, request: Request) -> None:
+        """End the request, whole or not. Nothing of it stays in the handle."""
+        self._multi.remove_handle(self.curl)
+        if request.cookies is not None:
+            request.cookies[:] = self.curl.getinfo(pycurl.INFO_COOKIELIST)
+            self.curl.setopt(pycurl.COOKIELIST, "ALL")
+        if request.body is not None or request.method == "HEAD":
+            self.curl.setopt(pycurl.POSTFIELDS, b"")
+            self.curl.setopt(pycurl.HTTPGET, True)
+            self._stream, self._chunks, self._unsent = None, iter(()), memoryview(b"")
+        self.curl.unsetopt(pycurl.HTTPHEADER)
+        self.header_lines.clear()
+        self.body.clear()
+
+    def close(self) -> None:
+        self.curl.close()
+        self._multi.close()
+
+    def _options(self, proxy: str) -> dict[int, Any]:
+        options: dict[int, Any] = {
+            pycurl.URL: self._url,
+            pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
+            pycurl.FOLLOWLOCATION: False,
+            pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
+            pycurl.HTTP_CONTENT_DECODING: False,
+            pycurl.PATH_AS_IS: True,
+            pycurl.PROXY: proxy,
+            pycurl.NOPROXY: "",
+            pycurl.NOSIGNAL: True,
+            pycurl.TCP_KEEPALIVE: True,
+            pycurl.USERAGENT: "tesferry",
+            pycurl.BUFFERSIZE: _BUFFER_BYTES,
+            pycurl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
+            pycurl.HEADERFUNCTION: self.header_lines.append,
+            pycurl.WRITEFUNCTION: self.body.append,
+            pycurl.READFUNCTION: self._read,
+            pycurl.SEEKFUNCTION: self._rewind,
+        }
+        if self._guard:
+            options[pycurl.OPENSOCKETFUNCTION] = self._open_socket
+        if self.origin.scheme == "https":
+            options[pycurl.CAINFO], options[pycurl.CAPATH] = _trusted(self.origin.ca_file)
+        return options
+
+    def _act(self, fd: int) -> None:
+        _, running = self._multi.socket_action(fd, 0)
+        while self._opened:
+            self._opened.pop().close()  # pycurl has made its own copy.
+        if not running:
+            self.has_ended = True
+            for _, code, text in self._multi.info_read()[2]:
+                self.error = self.error or self._error(code, text)
+
+    def _error(self, code: int, text: str) -> StorageError:
+        if all(self._verdicts) and (refusal := next(iter(self._verdicts), None)):
+            return refusal
+        return failures.from_curl(self.curl, code, text, self.origin.authority)
+
+    def _watch(self, event: int, fd: int, _multi: object, _data: object) -> None:
+        self._poll.register(fd, _POLL_EVENTS.get(event, 0))
+        if event == pycurl.POLL_REMOVE:
+            self._poll.unregister(fd)
+
+    def _open_socket(self, _purpose: int, to: Any) -> socket.socket | int:
+        """libcurl connects to this very address, and goes on to the next if it is refused."""
+        assert self._guard
+        try:
+            self._guard.check(self._host, to.addr[0])
+        except StorageError as refusal:
+            self._verdicts.append(refusal)
+            return pycurl.SOCKET_BAD
+        self._verdicts.append(None)
+        try:
+            self._opened.append(socket.socket(to.family, to.socktype, to.protocol))
+        except OSError:
+            return pycurl.SOCKET_BAD
+        return self._opened[-1]
+
+    def _read(self, size: int) -> memoryview | int:
+        try:
+            if not self._unsent:
+                self._unsent = memoryview(next(self._chunks, b""))
+        except Exception as error:  # It cannot cross libcurl, so the caller raises it later.
+            self.error = error
+            return pycurl.READFUNC_ABORT
+        piece, self._unsent = self._unsent[:size], self._unsent[size:]
+        return piece
+
+    def _rewind(self, offset: int, _whence: int) -> int:
+        """libcurl sends a request again if the server had closed the idle connection."""
+        if offset or not self._stream:
+            return pycurl.SEEKFUNC_CANTSEEK
+        self._chunks, self._unsent = iter(self._stream.chunks()), memoryview(b"")
+        return pycurl.SEEKFUNC_OK
+
+
+def _trusted(ca_file: str | None) -> tuple[str | None, str | None]:
+    """The CA file and directory. The wheel's defaults ignore SSL_CERT_FILE and SSL_CERT_DIR."""
+    if ca_file:
+        return ca_file, None
+    import ssl
+
+    paths = ssl.get_default_verify_paths()
+    return paths.cafile, paths.capath

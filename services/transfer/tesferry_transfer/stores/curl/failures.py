@@ -1,0 +1,109 @@
+"""The meaning of HTTP's statuses and of libcurl's error codes."""
+
+import os
+import re
+
+import pycurl
+
+from tesferry.errors import StorageError
+from tesferry.v1.failure_pb2 import Reason
+
+_E_WEIRD_SERVER_REPLY, _E_TOO_LARGE = 8, 100  # pycurl has no names for these.
+CUT_SHORT = "it was closed before the answer was whole"
+_CAUSES = {
+    pycurl.E_COULDNT_RESOLVE_HOST: "its name was not found",
+    pycurl.E_COULDNT_RESOLVE_PROXY: "the proxy's name was not found",
+    pycurl.E_OPERATION_TIMEDOUT: "it fell silent",
+    pycurl.E_PARTIAL_FILE: CUT_SHORT,
+    pycurl.E_GOT_NOTHING: CUT_SHORT,
+    pycurl.E_UNSUPPORTED_PROTOCOL: "its answer is not HTTP",
+    _E_WEIRD_SERVER_REPLY: "its answer is not HTTP",
+    pycurl.E_SSL_CONNECT_ERROR: "the TLS handshake broke off",
+    _E_TOO_LARGE: "its headers are too large",
+}
+_NOT_TLS = re.compile("wrong version number|packet length too long")
+_CA_VARIABLES = "AWS_CA_BUNDLE for S3, or REQUESTS_CA_BUNDLE for HTTPS"
+
+# 509 is a bandwidth limit, and Cloudflare and other gateways give 520 and above for their origin.
+_BUSY = (408, 421, 423, 425, 429, 500, 502, 503, 504, 509, 520, 521, 522, 523, 524, 529, 598, 599)
+_DENIED = Reason.REASON_ACCESS_DENIED, "Check the credentials and their permissions."
+_MISSING = Reason.REASON_NOT_FOUND, "Check the URL."
+_CHANGED = Reason.REASON_SOURCE_CHANGED, "The file changed while it was being read."
+_REJECTED = Reason.REASON_REJECTED, "Check the URL and the server's settings."
+_PASSING = Reason.REASON_UNAVAILABLE, "Try again later."
+_PROXY_LOGIN = (
+    "A proxy wants a login. Give it in HTTP_PROXY and HTTPS_PROXY, as "
+    "http://user:password@host:port, or list the server in NO_PROXY."
+)
+_STATUSES = dict.fromkeys(_BUSY, _PASSING) | {
+    401: _DENIED,
+    403: _DENIED,
+    404: _MISSING,
+    405: (Reason.REASON_REJECTED, "The server does not allow this method there. Check the URL."),
+    407: (Reason.REASON_ACCESS_DENIED, _PROXY_LOGIN),
+    410: _MISSING,
+    412: _CHANGED,
+    413: (Reason.REASON_REJECTED, "Raise the limit on a request's size at the server or ingress."),
+    416: _CHANGED,
+    507: (Reason.REASON_NO_SPACE, "Free some space on the server."),
+}
+REMEDIES = dict([_DENIED, _MISSING, _CHANGED, _REJECTED, _PASSING])
+
+
+class BrokenConnectionError(StorageError):
+    """A connection could not be made, or did not last."""
+
+
+class TooSlowError(StorageError):
+    """A response arrives, but so slowly that its bytes do not count as progress."""
+
+
+def meaning(status: int) -> tuple[Reason.ValueType, str]:
+    """The reason and the remedy for a status that is no success."""
+    return _STATUSES.get(status, _REJECTED)
+
+
+def unsendable() -> StorageError:
+    return StorageError(
+        Reason.REASON_REJECTED,
+        "the URL or a header has a bad host or port, or a character that HTTP cannot carry. "
+        "Correct or percent-encode it.",
+    )
+
+
+def broken(server: str, cause: str) -> StorageError:
+    return BrokenConnectionError(
+        Reason.REASON_UNAVAILABLE,
+        f"the connection to {server} failed: {cause}. Check that the server is up and reachable.",
+    )
+
+
+def from_curl(curl: pycurl.Curl, code: int, text: str, server: str) -> StorageError:
+    """libcurl's `text` may repeat the request, so it is passed on only for certificates."""
+    if (tunnel := curl.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
+        reason, remedy = meaning(tunnel)
+        if tunnel != 407 and reason != Reason.REASON_UNAVAILABLE:
+            reason, remedy = Reason.REASON_REJECTED, "Allow it there, or list it in NO_PROXY."
+        return StorageError(reason, f"the proxy answered {tunnel} for {server}. {remedy}")
+    match code:
+        case pycurl.E_URL_MALFORMAT:
+            return unsendable()
+        case pycurl.E_PEER_FAILED_VERIFICATION:
+            return StorageError(
+                Reason.REASON_REJECTED,
+                f"the certificate of {server} is not trusted: {text}. Check the host's name and "
+                f"this machine's clock, or name the CA in {_CA_VARIABLES}.",
+            )
+        case pycurl.E_SSL_CACERT_BADFILE:
+            return StorageError(
+                Reason.REASON_INVALID_CONFIG,
+                f"the CA certificates cannot be read: {text}. Name a PEM file in {_CA_VARIABLES}.",
+            )
+        case pycurl.E_SSL_CONNECT_ERROR if _NOT_TLS.search(text):
+            return StorageError(
+                Reason.REASON_REJECTED,
+                f"{server} does not speak TLS. If it is a plain HTTP server, write "
+                f"http://{server} in the URL or the Endpoint.",
+            )
+    errno = curl.getinfo(pycurl.OS_ERRNO)
+    return broken(server, _CAUSES.get(code) or (os.strerror(errno) if errno else "it broke off"))

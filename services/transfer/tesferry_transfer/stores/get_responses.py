@@ -1,0 +1,96 @@
+"""When the answer to a GET is the file, for S3 and HTTP alike."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.scheduling.retries import AnswerError
+from tesferry_transfer.stores.base import Download, Span
+from tesferry_transfer.stores.checksums import DigestPolicy
+from tesferry_transfer.stores.curl.response import Response
+
+_PREPARING_SECONDS = 30
+_DECOMPRESSED = (
+    "the object is stored with Content-Encoding: gzip, and the server would only send it "
+    "decompressed, so that is how it was staged."
+)
+
+
+@contextmanager
+def stored_bytes(
+    get: Callable[[str], AbstractContextManager[Response]], *, is_s3: bool
+) -> Iterator[Response]:
+    """The response with the bytes as they are stored. `get` takes an Accept-Encoding.
+
+    Some stores decompress a gzip object unless gzip is accepted, and some servers compress a plain
+    file if it is. So gzip is accepted only after a sign of the former.
+    """
+    with get("identity") as response:
+        is_rewritten = response.length is None or response.header("etag").startswith("W/")
+        if response.header("content-encoding") or not (
+            _is_decompressed(response) or (is_s3 and is_rewritten and response.status == 200)
+        ):
+            yield response
+            return
+    with get("gzip") as response:
+        if not _is_compressed_on_the_way(response):
+            yield response
+            return
+    with get("identity") as response:
+        yield response
+
+
+def whole(response: Response, version: str, digests: DigestPolicy) -> Download:
+    """The download that a 2xx response to a plain GET stands for."""
+    check_is_file(response)
+    if _is_decompressed(response):
+        download = _download(response, response.length, "")
+        download.warning = _DECOMPRESSED
+        return download
+    if response.request_headers["accept-encoding"] != "identity":
+        version = ""  # A range would be asked for in the other encoding.
+    download = _download(response, response.length, version)
+    download.digests = digests.offered_by(response)
+    return download
+
+
+def part(response: Response, version: str, span: Span) -> Download:
+    """The download that a 2xx response to a request for `span` stands for."""
+    starts_right = response.header("content-range").startswith(f"bytes {span.start}-")
+    if not starts_right or response.status not in (200, 206) or span.version not in ("", version):
+        raise response.error(" without that part of that version", Reason.REASON_SOURCE_CHANGED)
+    total = response.header("content-range").rpartition("/")[2]
+    return _download(response, int(total) if re.fullmatch("[0-9]{1,19}", total) else None, version)
+
+
+def _download(response: Response, size: int | None, version: str) -> Download:
+    return Download(response.chunks(), size, version, location=response.url)
+
+
+def check_is_file(response: Response) -> None:
+    """203 is a 200 that has passed a proxy. The body of any other 2xx is not the file."""
+    if response.status == 202:
+        retry_after = response.header("retry-after")
+        raise AnswerError(
+            Reason.REASON_UNAVAILABLE,
+            f"{response.server} answered 202, so the file is not ready. Try again when it is.",
+            retry_after,
+            patience=None if retry_after else _PREPARING_SECONDS,
+        )
+    if response.status not in (200, 203):
+        detail = " with only part of the file" if response.status == 206 else " without the file"
+        raise response.error(detail)
+
+
+def _is_decompressed(response: Response) -> bool:
+    was_gzip = response.header("x-goog-stored-content-encoding") == "gzip"
+    says_so = was_gzip or "gunzipped" in response.header("warning")
+    return says_so and response.header("content-encoding") != "gzip"
+
+
+def _is_compressed_on_the_way(response: Response) -> bool:
+    """A stored object has a length and a strong ETag. One that is compressed in passing has not."""
+    if not response.header("content-encoding") or response.header("x-goog-stored-content-encoding"):
+        return False
+    return response.length is None or not response.header("etag").startswith('"')
