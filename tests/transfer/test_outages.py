@@ -192,7 +192,7 @@ def impatient(tmp_path):
         )
 
 
-@pytest.mark.parametrize("scheme", ["ftp"])
+@pytest.mark.parametrize("scheme", ["ftp", "http"])
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_server_that_never_answers_fails_all_of_its_inputs(impatient, scheme, listens):
     with closing(socket.create_server(("127.0.0.1", 0))) as silent:

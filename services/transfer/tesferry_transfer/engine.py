@@ -17,6 +17,7 @@ from tesferry.v1.transfer_pb2 import PublishOutputsResponse, StageInputsResponse
 from tesferry_transfer import metrics
 from tesferry_transfer.filesystem.workspaces import Directories
 from tesferry_transfer.inputs.staging import Stager
+from tesferry_transfer.outputs.bucket_check import check_output_buckets
 from tesferry_transfer.outputs.publishing import Publisher
 from tesferry_transfer.plan_checks import check_plan, check_write_roots
 from tesferry_transfer.scheduling.call import Call
@@ -47,9 +48,20 @@ class TransferEngine:
     def stage(
         self, plan: StoragePlan, workspace: Root, call: Call
     ) -> Iterator[StageInputsResponse]:
+        stores, policy = (
+            self.stores(plan, call),
+            self._backends.config.transfer.check_output_buckets,
+        )
+        refused = 0
+        for result in check_output_buckets(plan, stores, policy):
+            refused += result.HasField("failure")
+            yield StageInputsResponse(results=[result])
+        if refused:
+            yield StageInputsResponse(summary=StageSummary(failure_count=refused))
+            return
         schedule = Schedule(call, "inputs")
         with metrics.CALLS.labels("inputs").track_inprogress():
-            stager = Stager(plan, workspace, self.stores(plan, call), call)
+            stager = Stager(plan, workspace, stores, call)
             with closing(schedule.run(stager.jobs())) as reports:
                 for report in reports:
                     yield StageInputsResponse(results=report.results, progress=report.progress)

@@ -79,6 +79,15 @@ class Stores:
     def for_output(self, url: str) -> Store:
         return self._choose(url, self._write_mounts)
 
+    def is_written_to_mount(self, url: str) -> bool:
+        return self._route(urls.s3_object(url), self._write_mounts) is not None
+
+    def _route(
+        self, target: urls.S3Object, mounts: Sequence[S3ReadMount | S3WriteMount]
+    ) -> S3ReadMount | S3WriteMount | None:
+        endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
+        return routes.find_route(mounts, endpoint, target)
+
     def _choose(self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount]) -> Store:
         scheme = urls.scheme(url)
         call = self._call
@@ -89,8 +98,7 @@ class Stores:
                 Reason.REASON_INVALID_TASK, "it has no valid bucket name. Write s3://bucket/key."
             )
         target = urls.s3_object(url)
-        endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
-        if mount := routes.find_route(mounts, endpoint, target):
+        if mount := self._route(target, mounts):
             return call.open_once(
                 (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),
                 lambda: MountStore(
@@ -101,10 +109,10 @@ class Stores:
                     self._size_in_bucket,
                 ),
             )
-        return self._s3(target.bucket)
+        return self.s3(target.bucket)
 
-    def _s3(self, bucket: str) -> S3Store:
+    def s3(self, bucket: str) -> S3Store:
         return self._call.open_once(("s3", bucket), lambda: self._backends.s3(bucket, self._call))
 
     def _size_in_bucket(self, url: str) -> int | None:
-        return self._s3(urls.s3_object(url).bucket).stat(url).size
+        return self.s3(urls.s3_object(url).bucket).stat(url).size

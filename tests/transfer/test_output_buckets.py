@@ -1,0 +1,40 @@
+"""Output buckets are looked at while a task is staged, before any compute is spent."""
+
+import pytest
+
+from tests.support.ferry import reasons
+from tests.support.proxy import answer, fault_proxy
+
+
+def stage(start, entry, url, policy=None):
+    ferry = start({"GenericS3": [entry], "Transfer": {"CheckOutputBuckets": policy}})
+    outputs = [{"path": f"/out/{name}", "url": f"{url}/{name}"} for name in "ab"]
+    return ferry.stage({"content": "1", "path": "/in/f"}, outputs=outputs)
+
+
+def test_a_mistyped_bucket_is_one_warning_by_default(start, moto):
+    (warning,) = stage(start, moto.entry(), "s3://mistyped").check().warnings
+
+    assert warning.startswith("outputs[0].url: ")
+    assert "does not exist" in warning
+
+
+def test_the_operator_may_make_it_a_failure_or_skip_it(start, moto):
+    staging = stage(start, moto.entry(), "s3://mistyped", "fail")
+
+    assert (reasons(staging), staging.failures[0].field) == (["NOT_FOUND"], "outputs[0].url")
+    assert stage(start, moto.entry(), "s3://mistyped", "skip").check().warnings == []
+
+
+@pytest.mark.parametrize("status", [200, 403, 501, 503])
+def test_no_other_answer_counts_against_a_bucket(start, moto, status):
+    with fault_proxy("", lambda _: answer(status)) as store:
+        staging = stage(start, moto.entry(Endpoint=store.endpoint), "s3://lab", "fail")
+
+    assert (staging.check().warnings, len(store.requests)) == ([], 1)
+
+
+def test_a_store_that_is_down_is_only_a_warning(start, moto):
+    staging = stage(start, moto.entry(Endpoint="http://127.0.0.1:1"), "s3://lab", "fail")
+
+    assert "127.0.0.1:1" in staging.check().warnings[0]
