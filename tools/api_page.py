@@ -26,7 +26,8 @@ _OPENING = f"""\
 
 # API
 
-The gRPC services of package `{PACKAGE}`. [Integration](integration.md) puts the calls in order."""
+The gRPC services of package `{PACKAGE}`.
+[Integration](integrating/integration.md) puts the calls in order."""
 
 
 class Page:

@@ -1,4 +1,4 @@
-"""The recipes of docs/integration.md, taken from the page itself."""
+"""The recipes of docs/integrating/integration.md, taken from the page itself."""
 
 import os
 import subprocess

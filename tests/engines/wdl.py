@@ -1,4 +1,4 @@
-"""The commands that run a WDL workflow on a TES server, with the settings of docs/engines.md."""
+"""The commands that run a WDL workflow on a TES server, with the settings that the manual gives."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""`make soak`: faulted tasks through one set of services and MinIO. See docs/soak.md."""
+"""`make soak`: faulted tasks through one set of services and MinIO."""
 
 import argparse
 import logging

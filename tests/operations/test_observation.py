@@ -96,7 +96,9 @@ def test_the_example_alerts_and_the_manual_name_real_metrics(fleet):
             assert {word for value in matched.values() for word in value.split("|")} <= reasons
 
     documented = set(
-        re.findall(r"^\| `(tesferry_\w+)`", (ROOT / "docs/operations.md").read_text(), re.M)
+        re.findall(
+            r"^\| `(tesferry_\w+)`", (ROOT / "docs/operating/operations.md").read_text(), re.M
+        )
     )
     families = (family for served in fleet.values() for family in served.families())
     assert documented == {

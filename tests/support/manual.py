@@ -77,11 +77,12 @@ def top_level_keys(text):
     return list(map(str, document)) if isinstance(document, dict) else []
 
 
+PAGES = [Page(path) for glob in ("*.md", "docs/**/*.md") for path in sorted(REPOSITORY.glob(glob))]
+
+
 def page(name):
-    return Page(REPOSITORY / "docs" / f"{name}.md")
-
-
-PAGES = [Page(path) for path in sorted([*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")])]
+    (found,) = [each for each in PAGES if each.path.stem == name]
+    return found
 
 
 def blocks(*kinds):
