@@ -58,7 +58,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-# Everything that is generated and committed: the Python stubs, the API page and the config's schema.
+# Everything that is generated and committed: the Python stubs, the reference pages and the config's schema.
 protos: $(INSTALLED)
 	mkdir -p build
 	$(PROTOC) --python_out=libs --mypy_out=quiet:libs \
@@ -66,6 +66,7 @@ protos: $(INSTALLED)
 	$(PROTOC) --grpc_python_out=libs --mypy_grpc_out=quiet:libs \
 		$(shell grep -l '^service ' $(PROTOS))
 	$(BIN)/python -m tools.api_page build/protos.binpb docs/api.md
+	$(BIN)/python -m tools.settings_page build/protos.binpb docs/settings.md
 	$(BIN)/python -m tools.config_schema build/protos.binpb libs/tesferry/config.schema.json
 
 lint-protos:

@@ -330,7 +330,7 @@ class GenericS3(_message.Message):
     no entry names, and can have no mounted route.
     """
     key: _builtins.str
-    """Access key id. When it and `Secret` are empty, boto3's credential chain applies."""
+    """Access key id. Set it and `Secret`, or neither. Without them, boto3's credential chain applies."""
     secret: _builtins.str
     """Secret access key."""
     region: _builtins.str
@@ -344,7 +344,9 @@ class GenericS3(_message.Message):
     content_md5: _builtins.bool
     """Send Content-MD5 with each upload and part, which Object Lock requires."""
     server_side_encryption: _builtins.str
-    """Encrypt API uploads in this way, such as `AES256`. `KmsKeyID` implies `aws:kms`."""
+    """Encrypt API uploads with `AES256`, `aws:kms` or `aws:kms:dsse`.
+    `KmsKeyID` implies `aws:kms`.
+    """
     storage_class: _builtins.str
     """The storage class of API uploads, such as `STANDARD_IA`."""
     acl: _builtins.str
@@ -501,7 +503,9 @@ class WorkerConfig(_message.Message):
 
     WORK_DIR_FIELD_NUMBER: _builtins.int
     work_dir: _builtins.str
-    """A task's workspace is `<WorkDir>/<task id>`."""
+    """A task's workspace is `<WorkDir>/<task id>`. Default `/workspaces` in a Pod,
+    and otherwise a temporary directory.
+    """
     def __init__(
         self,
         *,
@@ -550,7 +554,9 @@ class TransferConfig(_message.Message):
     """What staging does about an output bucket that does not exist. Default `warn`."""
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
-        """A connection that is silent for this long is dropped and tried again. Default 60s."""
+        """A connection that is silent for this long is dropped and tried again.
+        Default 60s, or 300s in `filer`.
+        """
 
     @_builtins.property
     def workspace_roots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -715,7 +721,7 @@ class VerifierConfig(_message.Message):
     """Cap on one replica's S3 requests. Default 1000."""
     @_builtins.property
     def poll_interval(self) -> _duration_pb2.Duration:
-        """Time between two looks at a file. Default 2s."""
+        """Time between two requests about one file. Default 2s."""
 
     def __init__(
         self,
@@ -978,8 +984,8 @@ class SidecarConfig(_message.Message):
     ftp_secret: _builtins.str
     """The Secret with the FTP `username` and `password`. Default `ftp-secret`."""
     ftp_hosts: _builtins.str
-    """The hosts that may be sent that login, separated by commas. The variable
-    TESK_FTP_HOSTS overrides it.
+    """The hosts that may be sent that login, separated by commas. Default any. The
+    variable TESK_FTP_HOSTS overrides it.
     """
     transfer_claim: _builtins.str
     """The claim behind `file:` URLs, mounted at `SharedVolume.ContainerBasePath`.
@@ -1017,7 +1023,7 @@ class StorageConfig(_message.Message):
     VOLUME_CLAIM_TEMPLATES_FIELD_NUMBER: _builtins.int
     PERSISTENT_VOLUME_TEMPLATES_FIELD_NUMBER: _builtins.int
     workspace_volume: _builtins.str
-    """The volume or claim template that holds workspaces."""
+    """The volume or claim template that holds workspaces. Tasks on Kubernetes need it."""
     worker_container: _builtins.str
     """The worker's container, when the worker Pod template has several."""
     executor_container: _builtins.str
