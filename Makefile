@@ -40,6 +40,7 @@ test-k8s: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.faults.soak
+	$(BIN)/python -m tests.faults.cache_soak
 
 bench: $(INSTALLED)
 	.ci/install-tools

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from bench import api, mounts, replicas, scale
+from bench import api, cache, mounts, replicas, scale
 from bench.chart import chart
 from bench.figures import HEADER, command
 from tests.support.s3 import KEY, REGION, SECRET, S3Server, minio_server
@@ -18,6 +18,7 @@ CASES = {
     for case in (
         *(api.small, api.entries, api.latency, api.large, api.filer),
         *(mounts.mounted, mounts.clone, mounts.bind),
+        *(cache.scatter, cache.cached),
         *(scale.verifying, replicas.replicas, scale.startup, scale.planning, scale.memory),
     )
 }

@@ -2,18 +2,24 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 import structlog
 
 from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
 from tesferry.files.rooted import Root
+from tesferry.storage.cache_layout import CACHE_VOLUME, DEFAULT_TEAM
 from tesferry.v1.config_pb2 import Config, MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.receipt_pb2 import PublishSummary
-from tesferry.v1.transfer_pb2 import PublishOutputsResponse, StageInputsResponse, StageSummary
+from tesferry.v1.transfer_pb2 import (
+    CacheBinding,
+    PublishOutputsResponse,
+    StageInputsResponse,
+    StageSummary,
+)
 from tesferry_transfer import metrics
 from tesferry_transfer.filesystem.workspaces import Directories
 from tesferry_transfer.inputs.staging import Stager
@@ -36,6 +42,11 @@ class TransferEngine:
         self.directories = Directories(config.transfer, on_network=on_network)
         self._capacity = Capacity(config.transfer, shared=on_network)
         self._backends = Backends(config, self._capacity)
+        self._cache = None
+        if config.transfer.cache.directory:
+            from tesferry_transfer.cache.input_cache import InputCache
+
+            self._cache = InputCache(config.transfer.cache)
 
     def begin(self, plan: StoragePlan, workspace: str, retries: RetryPolicy) -> Call:
         """Check a plan, and start a call for `stage` or `publish`. The caller closes it."""
@@ -46,7 +57,13 @@ class TransferEngine:
         return Call(self._capacity, plan.task_id, f"{plan.task_id}\0{workspace}", retries)
 
     def stage(
-        self, plan: StoragePlan, workspace: Root, call: Call
+        self,
+        plan: StoragePlan,
+        workspace: Root,
+        call: Call,
+        *,
+        cache_binding: CacheBinding.ValueType = CacheBinding.CACHE_BINDING_UNSPECIFIED,
+        team: str = DEFAULT_TEAM,
     ) -> Iterator[StageInputsResponse]:
         stores, policy = (
             self.stores(plan, call),
@@ -60,19 +77,28 @@ class TransferEngine:
             yield StageInputsResponse(summary=StageSummary(failure_count=refused))
             return
         schedule = Schedule(call, "inputs")
-        with metrics.CALLS.labels("inputs").track_inprogress():
-            stager = Stager(plan, workspace, stores, call)
+        caching = self._cache and self._cache.staging(plan, workspace, call, cache_binding, team)
+        with metrics.CALLS.labels("inputs").track_inprogress(), caching or nullcontext() as cache:
+            stager = Stager(plan, workspace, stores, call, cache)
             with closing(schedule.run(stager.jobs())) as reports:
                 for report in reports:
                     yield StageInputsResponse(results=report.results, progress=report.progress)
             if not schedule.failures:
                 stager.prepare_mounts()
+            summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
+            if cache:
+                cache.finish(summary)
         log.info("inputs staged", files=schedule.files, failures=schedule.failures)
-        summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
         yield StageInputsResponse(summary=summary, progress=schedule.progress())
 
     def publish(
-        self, plan: StoragePlan, workspace: Root, call: Call, *, executor_failed: bool = False
+        self,
+        plan: StoragePlan,
+        workspace: Root,
+        call: Call,
+        *,
+        executor_failed: bool = False,
+        team: str = DEFAULT_TEAM,
     ) -> Iterator[PublishOutputsResponse]:
         check_write_roots(plan)
         lenient = executor_failed or plan.missing_outputs == MissingOutputs.MISSING_OUTPUTS_WARN
@@ -80,7 +106,7 @@ class TransferEngine:
         schedule = Schedule(call, "outputs")
         with (
             metrics.CALLS.labels("outputs").track_inprogress(),
-            self._bound_inputs(plan, workspace),
+            self._bound_inputs(plan, workspace, call, team),
         ):
             publisher = Publisher(plan, workspace, self.stores(plan, call), call, lenient=lenient)
             with closing(schedule.run(publisher.jobs(), then=publisher.final_jobs())) as reports:
@@ -98,16 +124,30 @@ class TransferEngine:
     def stores(self, plan: StoragePlan, call: Call) -> Stores:
         return Stores(self._backends, plan, call, self.directories.open_mount)
 
+    def remove_workspace(self, task_id: str, workspace: str) -> None:
+        """Remove it, and unpin what its task had bound from the cache."""
+        self.directories.remove_workspace(workspace)
+        if self._cache:
+            self._cache.release(task_id, workspace)
+
     def close(self) -> None:
+        if self._cache:
+            self._cache.close()
         self._capacity.close()
         self._backends.close()
 
     @contextmanager
-    def _bound_inputs(self, plan: StoragePlan, workspace: Root) -> Iterator[None]:
+    def _bound_inputs(
+        self, plan: StoragePlan, workspace: Root, call: Call, team: str
+    ) -> Iterator[None]:
         """Show bound inputs in the workspace, where an output may be a link to one."""
         with ExitStack() as opened:
             roots: dict[str, Root] = {}
+            if self._cache:
+                opened.enter_context(self._cache.showing_binds(plan, workspace, call, team))
             for bind in plan.binds:
+                if self._cache and bind.volume == CACHE_VOLUME:
+                    continue
                 holders = (
                     m.root for m in plan.s3_read_mounts if paths.contains(m.root, bind.source)
                 )

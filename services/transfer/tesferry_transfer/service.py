@@ -51,7 +51,9 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
             with self._engine.directories.open_workspace(
                 request.workspace, create=True
             ) as workspace:
-                yield from self._engine.stage(request.plan, workspace, call)
+                yield from self._engine.stage(
+                    request.plan, workspace, call, cache_binding=request.cache_binding
+                )
 
     def PublishOutputs(
         self, request_iterator: Iterator[PublishOutputsRequest], context: grpc.ServicerContext
@@ -70,7 +72,7 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self, request: RemoveWorkspaceRequest, context: grpc.ServicerContext
     ) -> RemoveWorkspaceResponse:
         structlog.contextvars.bind_contextvars(task_id=request.task_id)
-        self._engine.directories.remove_workspace(request.workspace)
+        self._engine.remove_workspace(request.task_id, request.workspace)
         return RemoveWorkspaceResponse()
 
     @contextmanager

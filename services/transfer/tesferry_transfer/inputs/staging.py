@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from tesferry.errors import StorageError, from_os_error
 from tesferry.files.rooted import Root
@@ -21,6 +22,10 @@ from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Steps, type_war
 from tesferry_transfer.stores.base import Entry, Store
 from tesferry_transfer.stores.selection import Stores
 
+if TYPE_CHECKING:
+    from tesferry_transfer.cache.cached_download import Hit
+    from tesferry_transfer.cache.input_cache import TaskCache
+
 # Executors run as any UID, so everything in a workspace is open to all. The workspace's own
 # parent is what keeps other users out.
 FILE_MODE = 0o666
@@ -35,11 +40,19 @@ _FILES_DURING_LISTING = 250
 class Stager:
     """Each `_stage_` method is a generator, and so does nothing until its job is run."""
 
-    def __init__(self, plan: StoragePlan, workspace: Root, stores: Stores, call: Call) -> None:
+    def __init__(
+        self,
+        plan: StoragePlan,
+        workspace: Root,
+        stores: Stores,
+        call: Call,
+        cache: "TaskCache | None",
+    ) -> None:
         self._plan = plan
         self._workspace = workspace
         self._stores = stores
         self._call = call
+        self._cache = cache
         self._bound = {bind.path for bind in plan.binds}
         self._claims = Claims()
 
@@ -105,8 +118,7 @@ class Stager:
             yield item.result(FileType.FILE, info.size or 0)
             return
         with self._replacing(item.path) as temporary:
-            download = Downloader(store, item.url, temporary.fd, self._call)
-            download.run()
+            download = self._fetch(store, item, temporary.fd)
             # Only now is it certain that this input is a file, and so claims its path.
             is_first = self._claims.take(item.path, urls.identity(item.url))
             temporary.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
@@ -116,6 +128,13 @@ class Stager:
             result = item.result(FileType.FILE, download.size)
             result.evidence, result.warning = download.evidence, download.warning
             yield result
+
+    def _fetch(self, store: Store, item: Item, fd: int) -> "Downloader | Hit":
+        if self._cache:
+            return self._cache.fetch(store, item, fd)
+        download = Downloader(store, item.url, fd, self._call)
+        download.run()
+        return download
 
     def _stage_directory(self, store: Store, item: Item, cursor: str = "") -> Steps:
         """One page of a listing. Each of its entries, and each further page, becomes a job."""

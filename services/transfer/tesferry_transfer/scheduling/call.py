@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 from tesferry.process.cancellation import CancelToken
@@ -36,6 +37,7 @@ class Call:
         self.retrier = Retrier(retries, self.meter, capacity.files)
         self.temporary_files = TemporaryFiles(owner)
         self.warnings: deque[str] = deque()
+        self._waits: list[str] = []
         self._opened: dict[Hashable, Any] = {}
         self._opening = threading.Lock()
 
@@ -46,6 +48,20 @@ class Call:
                 self._opened[key] = make()
             opened: C = self._opened[key]
         return opened
+
+    @contextmanager
+    def waiting_for(self, cause: str) -> Iterator[None]:
+        """Show why a file waits, and let other files have its thread's place meanwhile."""
+        self._waits.append(cause)
+        try:
+            with self.capacity.files.idling():
+                yield
+        finally:
+            self._waits.remove(cause)
+
+    def waiting(self) -> str:
+        """One line for the task's status, or "" if nothing waits."""
+        return self.retrier.waiting() or "".join(self._waits[:1])
 
     def close(self) -> None:
         """Close the stores. No work may be running."""

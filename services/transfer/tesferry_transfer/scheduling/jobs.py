@@ -9,7 +9,7 @@ from tesferry.errors import InvalidError, TesferryError, failure, quoted
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType
-from tesferry.v1.transfer_pb2 import FileResult, Route
+from tesferry.v1.transfer_pb2 import CacheUse, FileResult, Route
 
 Step: TypeAlias = "FileResult | Job"
 Steps: TypeAlias = Iterator[Step]
@@ -23,6 +23,7 @@ class Item:
     path: str
     url: str
     route: Route.ValueType = Route.ROUTE_UNSPECIFIED
+    cache: CacheUse.ValueType = CacheUse.CACHE_USE_UNSPECIFIED
 
     def child(self, name: str) -> "Item":
         path = f"{self.path.rstrip('/')}/{name}"
@@ -38,6 +39,7 @@ class Item:
             type=kind,
             size_bytes=size,
             route=self.route,
+            cache=self.cache,
         )
 
     def failed(self, error: TesferryError) -> FileResult:

@@ -91,7 +91,7 @@ class Schedule:
             files_done=done,
             files_found=found,
             bytes_moved=self._call.meter.total,
-            waiting=self._call.retrier.waiting(),
+            waiting=self._call.waiting(),
         )
 
     def _stop(self, error: BaseException) -> None:

@@ -1,0 +1,159 @@
+"""Of the tasks that miss together one downloads, and another takes over if it must."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from tesferry import CanceledError, CancelToken, ServiceError
+from tests.cache.rig import SIZE, content
+from tests.support.ferry import reasons
+from tests.support.processes import wait_until
+from tests.support.proxy import answer
+
+A, B = content("a"), content("b")
+
+
+@pytest.fixture
+def threads(origin):
+    with ThreadPoolExecutor(16) as threads:
+        yield threads
+        origin.open_gate()
+
+
+@pytest.fixture
+def held(rig, origin, threads):
+    """Starts a task whose download stops half way, and returns when it is the filler."""
+
+    def held(url, **options):
+        origin.hold_next_download()
+        filler = threads.submit(rig.stage, url, **options)
+        wait_until(lambda: any(record.stat().st_size for record in rig.cache.rglob("record")))
+        return filler
+
+    return held
+
+
+@pytest.fixture
+def waiting(rig, threads):
+    """Starts tasks, and returns when each says that it waits for another."""
+
+    def waiting(url, count):
+        reasons = [set() for _ in range(count)]
+        tasks = [
+            threads.submit(rig.stage, url, watch=lambda r, seen=seen: seen.add(r.progress.waiting))
+            for seen in reasons
+        ]
+        expected = f'another task is downloading "{url}".'
+        wait_until(lambda: all(expected in seen for seen in reasons))
+        return tasks
+
+    return waiting
+
+
+def uses_of(tasks, expected):
+    staged = [task.result() for task in tasks]
+    assert all(each.read() == expected for each in staged)
+    return sorted(each.use for each in staged)
+
+
+def test_one_downloads_and_the_others_wait(rig, origin, held, waiting):
+    rig.start()
+    filler = held(url := origin.put("f", A))
+    others = waiting(url, 8)
+    origin.open_gate()
+
+    assert uses_of([filler, *others], A) == ["filled"] + ["hit"] * 8
+    assert (origin.downloads, rig.fills()) == (["/f"], [])
+
+
+def test_another_takes_over_from_a_process_that_is_killed(rig, origin, held, waiting):
+    served, client = rig.start_process()
+    filler = held(url := origin.put("f", A), client=client)
+    rig.start(StallTimeout="1h")
+    others = waiting(url, 3)
+    served.kill()
+
+    assert uses_of(others, A) == ["filled", "hit", "hit"]
+    assert isinstance(filler.exception(), ServiceError)
+    assert (len(rig.entries()), rig.fills()) == (1, [])
+
+
+@pytest.mark.real
+def test_another_takes_over_from_a_process_that_is_stopped(rig, origin, held, waiting):
+    served, client = rig.start_process()
+    filler = held(url := origin.put("f", A), client=client)
+    served.process.send_signal(signal.SIGSTOP)
+    rig.start(StallTimeout="5s")
+
+    assert uses_of(waiting(url, 3), A) == ["filled", "hit", "hit"]
+    served.process.send_signal(signal.SIGCONT)
+    origin.open_gate()
+    assert filler.result().read() == A
+    assert (len(rig.entries()), rig.fills(), rig.stage(url).read()) == (1, [], A)
+    assert served.metric("tesferry_transfer_cache_files_total", use="filled") == 1
+
+
+def test_another_takes_over_from_a_download_that_stalls(rig, origin, held):
+    filler = held(url := origin.put("f", A), client=rig.start())
+    rig.start(StallTimeout="1s")
+
+    assert rig.stage(url).read() == A
+    assert not filler.done()
+
+
+def test_another_takes_over_from_a_task_that_is_canceled(rig, origin, held, waiting):
+    rig.start(StallTimeout="1h")
+    filler = held(url := origin.put("f", A), cancel=(cancel := CancelToken()))
+    others = waiting(url, 2)
+    cancel.cancel()
+
+    assert uses_of(others, A) == ["filled", "hit"]
+    assert isinstance(filler.exception(), CanceledError)
+
+
+def test_a_waiting_task_can_be_canceled(rig, origin, held):
+    rig.start(StallTimeout="1h")
+    filler = held(url := origin.put("f", A))
+    cancel = CancelToken()
+
+    with suppress(CanceledError):
+        rig.stage(url, cancel=cancel, watch=lambda r: r.progress.waiting and cancel.cancel())
+
+    assert cancel.is_canceled
+    origin.open_gate()
+    assert uses_of([filler], A) == ["filled"]
+
+
+def test_a_source_that_changes_during_a_fill_is_cached_as_its_new_version(rig, origin):
+    url = origin.put("f", A)
+
+    def break_off_and_replace(request):
+        origin.refusal = lambda request: None
+        origin.put("f", B)
+        headers = {"ETag": '"old"', "Content-Length": SIZE}
+
+        def reply(exchange):
+            exchange.reply(200, headers, [A[: SIZE // 2]])
+            exchange.close_connection = True
+
+        return reply
+
+    origin.refusal = break_off_and_replace
+
+    assert [(each.use, each.read()) for each in (rig.stage(url), rig.stage(url))] == [
+        ("filled", B),
+        ("hit", B),
+    ]
+    origin.headers = {"ETag": '"old"'}
+    assert (rig.stage(origin.put("f", A)).read(), rig.fills()) == (A, [])
+
+
+def test_a_download_that_fails_its_check_is_never_published(rig, origin):
+    url = origin.put("f", A)
+    wrong = {"ETag": '"1"', "Content-MD5": "1B2M2Y8AsgTpgAmY7PhCfg=="}
+    origin.refusal = lambda request: answer(200, wrong, A)
+
+    assert reasons(rig.stage(url).outcome) == ["DIGEST_MISMATCH"]
+    assert (rig.entries(), rig.fills()) == ([], [])

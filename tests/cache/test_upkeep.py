@@ -1,0 +1,202 @@
+"""Eviction, the faults of a cache, and the command that shows and prunes it."""
+
+import fcntl
+import json
+import os
+import subprocess
+
+import pytest
+
+from tesferry import InvalidError
+from tesferry.v1.transfer_pb2 import CacheUse
+from tests.cache.rig import SIZE, content
+from tests.support.processes import installed
+from tests.support.services import config_of
+
+A = content("a")
+
+
+@pytest.fixture
+def urls(origin):
+    return {name: origin.put(name, content(name)) for name in "abcd"}
+
+
+def test_the_least_recently_used_entry_goes_first(rig, urls):
+    rig.start(files=3)
+    for name in "abca":
+        rig.stage(urls[name])
+        for record in rig.cache.rglob("record"):  # A filesystem's clock is coarse.
+            os.utime(record, (0, record.stat().st_mtime - 1))
+
+    assert [rig.stage(urls[name]).use for name in "dac"] == ["filled", "hit", "hit"]
+    assert len(rig.entries()) == 3
+
+
+def test_an_entry_that_is_being_read_is_spared(rig, urls):
+    rig.start(files=1)
+    rig.stage(urls["a"])
+    with next(rig.cache.rglob("record")).open() as record:
+        fcntl.flock(record, fcntl.LOCK_SH)
+        staged = rig.stage(urls["b"])
+
+    assert (staged.use, staged.read()) == ("", content("b"))
+    assert 'The input cache is full, so "/in/f" was downloaded' in staged.warnings
+    assert rig.stage(urls["a"]).use == "hit"
+
+
+def test_a_file_that_could_never_fit_evicts_nothing(rig, origin, urls):
+    rig.start(files=2)
+    rig.stage(urls["a"])
+
+    staged = rig.stage(origin.put("large", A * 3))
+
+    assert (staged.read(), "MaxGiB" in staged.warnings) == (A * 3, True)
+    assert rig.stage(urls["a"]).use == "hit"
+
+
+def flip_a_bit(data):
+    before = data.stat()
+    data.write_bytes(bytes([A[0] ^ 1]) + A[1:])
+    os.utime(data, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace_with_a_twin(data):
+    (twin := data.with_name("twin")).write_bytes(content("twin"))
+    os.utime(twin, ns=(0, data.stat().st_mtime_ns))
+    twin.rename(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "settings"),
+    [
+        (flip_a_bit, {}),
+        (replace_with_a_twin, {"BindPrefixes": ["http://"]}),
+        (lambda data: os.truncate(data, 1), {"BindPrefixes": ["http://"]}),
+        (lambda data: os.utime(data, (0, 0)), {"BindPrefixes": ["http://"]}),
+        (lambda data: data.with_name("record").write_text("{"), {}),
+    ],
+    ids=["CRC", "inode", "size", "time", "record"],
+)
+def test_a_damaged_entry_is_replaced(rig, urls, damage, settings):
+    rig.start(**settings)
+    rig.stage(urls["a"])
+    rig.entries()[0].chmod(0o644)
+    damage(rig.entries()[0])
+
+    staged = rig.stage(urls["a"])
+
+    assert (staged.use, staged.read()) == ("filled", A)
+    assert "was dropped, because" in staged.warnings
+    assert rig.stage(urls["a"]).warnings == ""
+
+
+def test_a_broken_cache_gives_a_download_and_one_warning(rig, urls):
+    rig.cache.write_text("not a directory")
+    rig.start(BindPrefixes=["http://"])
+
+    staged = rig.stage(*({"url": url, "path": f"/in/{name}"} for name, url in urls.items()))
+
+    assert all(staged.read(f"/in/{name}") == content(name) for name in urls)
+    (warning,) = staged.outcome.warnings
+    assert "cannot be used" in warning
+
+
+def test_a_cache_that_hangs_gives_a_download_and_a_warning(rig, urls):
+    rig.stage(urls["a"])
+    rig.start(StallTimeout="0.3s")
+    (data,) = rig.entries()
+    data.unlink()
+    os.mkfifo(data)  # Opening it blocks, as on a dead mount.
+
+    staged = rig.stage(urls["a"])
+
+    os.close(os.open(data, os.O_RDWR))
+    assert (staged.use, staged.read(), "too slow" in staged.warnings) == ("", A, True)
+
+
+def test_a_process_that_keeps_the_lock_stops_no_task(rig, urls):
+    rig.stage(urls["a"])
+    with (rig.cache / "team-default/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        hit = rig.stage(urls["a"])
+        rig.start(StallTimeout="0.3s")
+        miss = rig.stage(urls["b"])
+
+    assert (hit.use, miss.read(), "too slow" in miss.warnings) == ("hit", content("b"), True)
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    """Mounts a filesystem for the length of a test."""
+    places = []
+
+    def mounted(place, *arguments):
+        place.mkdir()
+        subprocess.run(["mount", *arguments, place], check=True)
+        places.append(place)
+
+    yield mounted
+    for place in places:
+        subprocess.run(["umount", "--lazy", place], check=True)
+
+
+@pytest.mark.real
+def test_a_small_disk_evicts_and_a_full_one_gives_a_download(rig, urls, mounted):
+    mounted(rig.cache, "-t", "tmpfs", "-o", f"size={SIZE * 3 // 2}", "tmpfs")
+    assert [rig.stage(urls[name]).use for name in "abb"] == ["filled", "filled", "hit"]
+    rig.entries()[0].rename(rig.cache / "something else")
+
+    staged = rig.stage(urls["c"])
+
+    assert (staged.read(), "its disk leaves no room" in staged.warnings) == (content("c"), True)
+
+
+@pytest.mark.real
+def test_a_filesystem_that_can_clone_does(rig, urls, mounted, tmp_path):
+    subprocess.run(["truncate", "-s", "320M", image := tmp_path / "image"], check=True)
+    subprocess.run(["mkfs.xfs", "-q", image], check=True)
+    mounted(xfs := tmp_path / "xfs", "-o", "loop", image)
+    rig.directory, rig.cache = xfs, xfs / "cache"
+    for _ in range(2):
+        with rig.stage(urls["a"]).file().open("r+b") as file:
+            file.write(b"changed")
+
+    staged = rig.stage(urls["a"])
+
+    assert (staged.results[0].cache, staged.read()) == (CacheUse.CACHE_USE_CLONED, A)
+
+
+def test_the_command_shows_the_cache_and_prunes_what_is_idle(rig, origin, urls, tmp_path):
+    rig.start(BindPrefixes=[urls["a"]])
+    bound = rig.stage(urls["a"])
+    rig.stage(f"{urls['b']}?token=secret")
+    (rig.cache / "team-default/fills/left.1").mkdir()
+    (config := tmp_path / "config.json").write_text(json.dumps(rig.config))
+
+    shown = installed("tesferry", "cache", "--config", config).stdout.splitlines()
+    pruned = installed("tesferry", "cache", "--config", config, "--prune-to", 0, "--json")
+
+    assert shown[0] == "team-default: 0.00 of 0.02 GiB"
+    assert sorted((line.split()[2], line.split()[-1]) for line in shown[1:]) == [
+        ("idle", f'"{urls["b"]}?REDACTED"'),
+        ("in", f'"{urls["a"]}"'),
+    ]
+    part = json.loads(pruned.stdout)
+    assert (part["size_bytes"], [file["url"] for file in part["files"]]) == (SIZE, [urls["a"]])
+    assert (bound.read(), rig.fills()) == (A, [])
+
+
+@pytest.mark.parametrize(
+    ("cache", "complaint"),
+    [
+        ({"MaxGiB": 1}, "Directory: must be an absolute path"),
+        ({"Directory": "/cache"}, "MaxGiB: is missing"),
+        ({"Directory": "/cache", "MaxGiB": 0}, "MaxGiB: must be positive"),
+        ({"Directory": "/share/cache", "MaxGiB": 1}, "Directory: lies in the shared volume"),
+        ({"Directory": "/cache", "MaxGiB": 1, "BindPrefixes": ["ref/"]}, "must start like"),
+    ],
+)
+def test_a_faulty_section_is_refused(cache, complaint):
+    shared = {"HostBasePath": "/s", "ContainerBasePath": "/share"}
+    with pytest.raises(InvalidError, match=complaint):
+        config_of({"Transfer": {"Cache": cache}, "SharedVolume": shared})
