@@ -127,7 +127,7 @@ class Api:
         token: str = "",
         fields: Labels | None = None,
     ) -> Page:
-        query = _selectors(labels, fields) | {"continue": token}
+        query: Object = _selectors(labels, fields) | {"continue": token}
         page = self._call("GET", kind, limit=min(size or _PAGE, _PAGE), **query)
         items = [item | {"kind": kind} for item in page["items"]]
         metadata = page["metadata"]
@@ -149,7 +149,8 @@ class Api:
         cancel: CancelToken,
     ) -> Iterator[tuple[str, Object]]:
         """One watch's events, as type and object. With no `version`, all that exists is ADDED."""
-        query = _selectors(labels, fields) | {"resourceVersion": version, "timeoutSeconds": seconds}
+        query: Object = {"resourceVersion": version, "timeoutSeconds": seconds}
+        query |= _selectors(labels, fields)
         cancel.check()
         try:
             with (
@@ -202,7 +203,7 @@ class Api:
     ) -> Object:
         @tenacity.retry(
             retry=tenacity.retry_if_exception(_is_outage),
-            wait=tenacity.wait_combine(tenacity.wait_random_exponential(0.2, max=5), _as_asked),  # type: ignore[arg-type]
+            wait=tenacity.wait_combine(tenacity.wait_random_exponential(0.2, max=5), _as_asked),
             stop=tenacity.stop_after_delay(self._patience),
             reraise=True,
         )
