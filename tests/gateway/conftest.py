@@ -1,5 +1,6 @@
 import pytest
 
+from tests.gateway.rig import Rig
 from tests.support.postgres import postgres_server
 
 
@@ -15,3 +16,9 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/tasks.db"
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def rig(database_url, tmp_path):
+    with Rig(database_url, tmp_path) as rig:
+        yield rig

@@ -1,0 +1,70 @@
+"""kill -9 of a gateway that runs tasks on this machine."""
+
+import json
+import os
+import signal
+import subprocess
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.runtimes.conftest import podman, podman_environment  # noqa: F401
+from tests.support.commands import shell
+from tests.support.processes import wait_until
+from tests.support.tes import Tes, gateway_process
+
+pytestmark = pytest.mark.real
+
+
+def processes(matching):
+    """The parent of each process whose command line has this text, by process id."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if matching.encode() in (process / "cmdline").read_bytes():
+                parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+                found[int(process.name)] = int(parent)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("database_url", "runtime", "with_watchdogs"),
+    [
+        ("sqlite", "process", False),
+        ("postgres", "process", True),
+        ("postgres", "sandbox", False),
+        ("sqlite", "container", False),
+        ("sqlite", "container", True),
+    ],
+    indirect=["database_url"],
+)
+def test_a_killed_gateway_loses_no_task_and_leaves_nothing(rig, request, runtime, with_watchdogs):
+    if runtime == "container":
+        request.getfixturevalue("podman")
+    config = rig.directory / "config.json"
+    config.write_text(json.dumps(rig.document(MaxActive=1)))
+    flags = "--config", config, "--runtime", runtime, "--no-auth"
+    duration = f"600.{uuid.uuid4().int % 10**9}"
+    with gateway_process(*flags) as first:
+        tes = Tes(first.url)
+        running = tes.create(executors=[shell("echo first"), shell(f"sleep {duration}; true")])
+        queued = tes.create(executors=[shell("echo queued")])
+        wait_until(lambda: processes(f"sleep\0{duration}"), 120)
+        if with_watchdogs:
+            for pid, parent in processes("tesferry-watchdog").items():
+                if parent == first.process.pid:
+                    os.kill(pid, signal.SIGKILL)
+    if not with_watchdogs:
+        wait_until(lambda: not processes(duration))
+    with gateway_process(*flags) as second:
+        tes = Tes(second.url)
+        lost = tes.wait(running)
+        assert (lost["state"], tes.wait(queued)["state"]) == ("SYSTEM_ERROR", "COMPLETE")
+        (log,) = lost["logs"]
+        assert [each["stdout"] for each in log["logs"]] == ["first\n"]
+        assert "executors[1]: was stopped" in log["system_logs"][-1]
+        wait_until(lambda: not processes(duration) and not list(rig.workspaces.iterdir()))
+    if runtime == "container":
+        assert subprocess.check_output(["podman", "ps", "--all", "--quiet"]) == b""

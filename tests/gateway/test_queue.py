@@ -1,0 +1,130 @@
+"""The order in which tasks start, and how they end, on this machine."""
+
+import pytest
+
+from tesferry import InvalidError
+from tesferry_gateway.tasks.history import Filters
+from tesferry_gateway.tasks.task_queue import QueueFullError
+from tests.support.commands import shell
+from tests.support.processes import wait_until
+
+
+def test_a_task_is_staged_run_published_and_removed(rig):
+    rig.open_local()
+    task_id = rig.create(
+        "tee out/copy <in/text",
+        inputs=[{"content": "hello", "path": "/in/text"}],
+        outputs=[{"url": "file:///shared/copy", "path": "/out/copy"}],
+    )
+    assert rig.wait(task_id) == "COMPLETE"
+    (log,) = rig.task(task_id).logs
+    assert (log.logs[0].stdout, log.outputs[0].size_bytes) == ("hello", 5)
+    assert (rig.directory / "copy").read_text() == "hello"
+    rig.wait_until_released()
+    assert list(rig.workspaces.iterdir()) == []
+
+
+def test_owners_take_turns_and_each_ones_tasks_start_in_order(rig):
+    gateway = rig.open_local(MaxActive=1, start=False)
+    names = ["a1", "a2", "a3", "a4", "b1", "b2"]
+    for name in names:
+        rig.create_gated(name, owner=name[0])
+        rig.open_gate(name)
+    gateway.start()
+    started = rig.started(6)
+    assert [set(started[:2]), set(started[2:4])] == [{"a1", "b1"}, {"a2", "b2"}]
+    assert started[4:] == ["a3", "a4"]
+
+
+def test_a_free_place_goes_to_the_owner_with_the_fewest_active(rig):
+    rig.open_local(MaxActive=2)
+    _, _, third = (rig.create_gated(name) for name in ("a1", "a2", "a3"))
+    rig.started(2)
+    rig.create_gated("b1", owner="bob")
+    rig.open_gate("a1")
+    assert rig.started(3)[2:] == ["b1"]
+    assert rig.state(third) == "QUEUED"
+
+
+@pytest.mark.parametrize(("field", "key"), [("cpu_cores", "Cores"), ("ram_gb", "MemoryGb")])
+def test_a_task_waits_for_room_and_one_that_can_never_fit_is_refused(rig, field, key):
+    rig.open_local(**{key: 3})
+    with pytest.raises(InvalidError, match=rf"resources.{field}: is 4.* has 3 .*Gateway.{key}"):
+        rig.create(resources={field: 4})
+    rig.create_gated("first", resources={field: 2})
+    waiting = [rig.create_gated(f"needs{need}", resources={field: need}) for need in (3, 1)]
+    rig.started(1)
+    assert [rig.state(each) for each in waiting] == ["QUEUED", "QUEUED"]
+    rig.open_gate("first")
+    assert rig.started(2) == ["first", "needs3"]
+    assert rig.state(waiting[1]) == "QUEUED"
+
+
+def test_a_queued_task_that_a_smaller_machine_cannot_hold_blocks_no_other(rig):
+    rig.open_local(Cores=8, start=False)
+    large, small = rig.create(resources={"cpu_cores": 8}), rig.create()
+    rig.open_local(Cores=2)
+    assert (rig.wait(large), rig.wait(small)) == ("SYSTEM_ERROR", "COMPLETE")
+    assert "Gateway.Cores" in rig.system_logs(large)
+
+
+def test_each_owners_queue_is_capped_and_a_cancel_makes_room(rig):
+    gateway = rig.open_local(MaxQueuedTasks=2, MaxQueuedMiB=1, start=False)
+    large = {"description": "x" * 600_000}
+    first = rig.create(**large)
+    with pytest.raises(QueueFullError, match="MaxQueuedMiB"):
+        rig.create(**large)
+    rig.create()
+    with pytest.raises(QueueFullError, match="MaxQueuedTasks"):
+        rig.create()
+    rig.create(owner="bob")
+    assert gateway.cancel(first, owner="ada")
+    assert rig.state(first) == "CANCELED"
+    rig.create(**large)
+    assert len(gateway.list(Filters("ada"), minimal=True).tasks) == 3
+
+
+def test_a_cancel_stops_a_running_task_and_leaves_an_ended_one(rig):
+    gateway = rig.open_local()
+    running, ended = rig.create_gated("running"), rig.create("exit 3")
+    rig.started(1)
+    assert rig.wait(ended) == "EXECUTOR_ERROR"
+    assert not gateway.cancel(running, owner="bob")
+    assert all(gateway.cancel(each, owner="ada") for each in (running, ended))
+    assert (rig.wait(running), rig.state(ended)) == ("CANCELED", "EXECUTOR_ERROR")
+
+
+def test_retention_deletes_ended_tasks_and_no_others(rig):
+    gateway = rig.open_local(Retention="1ms")
+    running, ended = rig.create_gated("running"), rig.create(tags={"a": "b"})
+    wait_until(lambda: gateway.get(ended, owner=None) is None)
+    assert rig.wait(running, ["RUNNING"])
+
+
+def test_the_operator_can_keep_a_workspace_whose_outputs_were_not_published(rig):
+    rig.open_local(KeepWorkspaces="1h")
+    outputs = [{"url": "file:///shared/absent", "path": "/out/absent"}]
+    failed, complete = rig.create(outputs=outputs), rig.create()
+    assert (rig.wait(failed), rig.wait(complete)) == ("SYSTEM_ERROR", "COMPLETE")
+    rig.wait_until_released()
+    assert [each.name for each in rig.workspaces.iterdir()] == [failed]
+
+
+def test_a_shutdown_lets_a_task_end_within_its_grace_and_starts_no_other(rig):
+    gateway = rig.open_local(MaxActive=1)
+    running, queued = rig.create("sleep 1"), rig.create()
+    rig.wait(running, ["INITIALIZING", "RUNNING", "COMPLETE"])
+    gateway.stop(120)
+    assert rig.state(running) == "COMPLETE"
+    rig.open_local()
+    assert rig.wait(queued) == "COMPLETE"
+
+
+def test_an_executor_that_outlasts_the_grace_is_a_system_error(rig):
+    gateway = rig.open_local()
+    task_id = rig.create(executors=[shell(f"echo it >>{rig.directory}/started; sleep 600")])
+    rig.started(1)
+    gateway.stop(0)
+    assert rig.state(task_id) == "SYSTEM_ERROR"
+    assert "the gateway shut down" in rig.system_logs(task_id)
+    assert list(rig.workspaces.iterdir()) == []
