@@ -1,0 +1,9 @@
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gateway
+  namespace: tesferry
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {tesferry/service: gateway}
