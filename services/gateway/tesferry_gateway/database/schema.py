@@ -42,6 +42,10 @@ def _task_number(*, primary_key: bool = True) -> Column[int]:
     return Column("task_number", _NUMBER, task, primary_key=primary_key, nullable=False)
 
 
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
 metadata = MetaData()
 
 # One narrow row for each task, which is all that a poll reads. `number` is the order of creation.
@@ -56,6 +60,7 @@ tasks = Table(
     Column("state", Text, nullable=False),
     Column("created_at", UtcTime, nullable=False),
     Column("ended_at", UtcTime),
+    Column("changed_at", UtcTime, nullable=False, default=_now, onupdate=_now),  # Its state did.
     Index("tasks_by_id", "id", unique=True),
     Index("tasks_by_owner", "owner", "number"),
     Index("tasks_by_state", "state", "number"),
@@ -134,4 +139,13 @@ keys = Table(
     Column("expires_at", UtcTime),
     Column("revoked_at", UtcTime),
     Index("keys_by_hash", "hash", unique=True),
+)
+
+# The web page's sign-ins: a cookie's hash, and the key or token encrypted with that cookie.
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("sealed", LargeBinary, nullable=False),
+    Column("expires_at", UtcTime, nullable=False),
 )

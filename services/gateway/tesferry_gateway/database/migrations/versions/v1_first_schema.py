@@ -26,7 +26,7 @@ def upgrade() -> None:
         Column("number", _NUMBER, primary_key=True),
         *(Column(name, Text, nullable=False) for name in ("id", "owner", "team", "state")),
         Column("name", LargeBinary, nullable=False),
-        Column("created_at", _TIME, nullable=False),
+        *(Column(name, _TIME, nullable=False) for name in ("created_at", "changed_at")),
         Column("ended_at", _TIME),
         sqlite_autoincrement=True,
     )
@@ -76,6 +76,12 @@ def upgrade() -> None:
         *(Column(name, _TIME) for name in ("expires_at", "revoked_at")),
     )
     op.create_index("keys_by_hash", "keys", ["hash"], unique=True)
+    op.create_table(
+        "sessions",
+        Column("hash", Text, primary_key=True),
+        Column("sealed", LargeBinary, nullable=False),
+        Column("expires_at", _TIME, nullable=False),
+    )
 
 
 def _task_number(*, primary_key: bool = True) -> Column[int]:
