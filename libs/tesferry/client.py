@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NoReturn, Self, TypeVar
 
+from tesferry import teams
 from tesferry.errors import ServiceError, TesferryError
 from tesferry.outcomes import Publication, Staging, Verification
 from tesferry.process.cancellation import CancelToken
@@ -20,8 +21,10 @@ from tesferry.v1.planner_pb2 import (
     GetTaskResponse,
     ListTasksRequest,
     PlanRequest,
+    PlanTeamTaskRequest,
     ReleaseTaskRequest,
     SubmitTaskRequest,
+    SubmitTeamTaskRequest,
     TaskStatus,
     WatchTaskRequest,
     WatchTaskResponse,
@@ -57,6 +60,8 @@ class Client:
 
     With `first_answer_timeout`, staging gives up on a store that has not answered at all within
     that many seconds. It suits a caller with a person at it, who may have made a typo.
+
+    A `team` is a name in the config's `Teams`. Without one, a task is the team `default`'s.
     """
 
     def __init__(
@@ -91,10 +96,21 @@ class Client:
             connection.close()
 
     def plan(
-        self, task: Task, *, can_bind: bool = False, cancel: CancelToken | None = None
+        self,
+        task: Task,
+        *,
+        can_bind: bool = False,
+        cancel: CancelToken | None = None,
+        team: str = "",
     ) -> StoragePlan:
         """Plan a task that has an id. Raises InvalidError with all of its problems."""
         planner, stub = self._planner()
+        if teams.api_name(team):
+            for_team = PlanTeamTaskRequest(task=task, can_bind=can_bind, team=team)
+            return planner.repeat(
+                lambda: parts.merge(planner.stream(stub.PlanTeamTask, parts.split(for_team))),
+                cancel,
+            ).plan
         request = PlanRequest(task=task, can_bind=can_bind)
         return planner.repeat(
             lambda: parts.merge(planner.stream(stub.Plan, parts.split(request))), cancel
@@ -203,17 +219,27 @@ class Client:
         )
 
     def remove_workspace(
-        self, task_id: str, workspace: Workspace, *, cancel: CancelToken | None = None
+        self,
+        task_id: str,
+        workspace: Workspace,
+        *,
+        cancel: CancelToken | None = None,
+        team: str = "",
     ) -> None:
         """Delete a workspace. One that is already gone is no error."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
-        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
+        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace), team=teams.api_name(team))
         transfer.repeat(lambda: transfer.unary(method, request), cancel)
 
-    def submit(self, task: Task, *, cancel: CancelToken | None = None) -> TaskStatus:
+    def submit(self, task: Task, *, cancel: CancelToken | None = None, team: str = "") -> TaskStatus:
         """Have a task that has an id run on the planner's cluster. It runs only once."""
         planner, stub = self._planner()
+        if teams.api_name(team):
+            for_team = SubmitTeamTaskRequest(task=task, team=team)
+            return planner.repeat(
+                lambda: planner.unary(stub.SubmitTeamTask, parts.split(for_team)), cancel
+            ).status
         request = SubmitTaskRequest(task=task)
         return planner.repeat(
             lambda: planner.unary(stub.SubmitTask, parts.split(request)), cancel

@@ -9,7 +9,7 @@ import structlog
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.duration_pb2 import Duration
 
-from tesferry import limits
+from tesferry import limits, team_checks, teams
 from tesferry.documents.schema import Reader, fold, suggest
 from tesferry.errors import InvalidError, failure, quoted
 from tesferry.files import paths
@@ -104,7 +104,7 @@ def parse_config(data: bytes, source: str = "the config") -> Config:
     if ignored:
         log.warning("ignoring config keys that only Funnel uses", keys=ignored)
     _apply_environment(config)
-    if problems := list(_problems(config)):
+    if problems := list(_problems(config)) or list(_team_problems(config)):
         raise InvalidError.from_failures(
             failure(Reason.REASON_INVALID_CONFIG, message, field=field)
             for field, message in problems
@@ -128,7 +128,16 @@ def _apply_environment(config: Config) -> None:
         config.kubernetes.worker_image = config.kubernetes.worker_image or image
 
 
+def _team_problems(config: Config) -> Iterator[tuple[str, str]]:
+    for index, team in enumerate(config.teams):
+        own = teams.config_for(config, team.name)
+        own.transfer.ClearField("mount_roots")  # They are its volumeMounts, which planning checks.
+        for field, message in (*_problems(own), *team_checks.team_problems(config, team, own)):
+            yield f"Teams[{index}].{field}", message
+
+
 def _problems(config: Config) -> Iterator[tuple[str, str]]:
+    yield from team_checks.name_problems(config)
     for index, entry in enumerate(config.generic_s3):
         if entry.disabled:
             continue
@@ -147,6 +156,7 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
         "SharedVolume.HostBasePath (HOST_BASE_PATH)": [shared.host_base_path],
         "SharedVolume.ContainerBasePath (CONTAINER_BASE_PATH)": [shared.container_base_path],
         "Transfer.WorkspaceRoots": [root or "." for root in transfer.workspace_roots],
+        "Transfer.NetrcFile": [transfer.netrc_file],
         "Transfer.MountRoots": [root or "." for root in transfer.mount_roots],
     }.items():
         for directory in directories:

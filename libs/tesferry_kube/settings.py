@@ -23,6 +23,7 @@ def with_defaults(config: Config) -> Config:
     filled = Config()
     filled.CopyFrom(config)
     filled.ClearField("gateway")  # It may hold the database's password.
+    filled.ClearField("teams")
     for entry in filled.generic_s3:
         entry.key = entry.secret = ""
     filled.worker.work_dir = paths.normalise(config.worker.work_dir or "/workspaces")

@@ -39,8 +39,10 @@ class Worker:
         checkpoints: CheckpointStore | None = None,
         cancel: CancelToken | None = None,
         cache_binding: CacheBinding.ValueType = CacheBinding.CACHE_BINDING_CACHED_FILES,
+        team: str = "",
     ) -> None:
         self.task = task
+        self.team = team
         self.workspace = workspace
         self.is_waiting_to_publish = False
         self._client = client
@@ -124,7 +126,7 @@ class Worker:
             if not is_placed:
                 self._report_placement(runtime)
             if reset_workspace:
-                self._client.remove_workspace(self.task.id, self.workspace, cancel=self._cancel)
+                self._remove(self.workspace, self._cancel)
             self.stage(plan)
         self.execute(plan, runtime)
         self._has_unverified_outputs = True
@@ -138,7 +140,7 @@ class Worker:
     def plan(self, *, can_bind: bool = False) -> StoragePlan:
         self._begin(Phase.PLANNING)
         request = task_log.as_request(self.task)
-        plan = self._client.plan(request, can_bind=can_bind, cancel=self._cancel)
+        plan = self._client.plan(request, can_bind=can_bind, cancel=self._cancel, team=self.team)
         self.note(*plan.warnings)
         return plan
 
@@ -242,13 +244,12 @@ class Worker:
     def clear_mounts(self, plan: StoragePlan) -> None:
         """Delete the parts of the workspace that executors will see."""
         for mount in plan.mounts:
-            path = self.workspace + mount.path
-            self._client.remove_workspace(self.task.id, path, cancel=self._cancel)
+            self._remove(self.workspace + mount.path, self._cancel)
 
     def remove_workspace(self) -> None:
         """Delete the workspace, even after a cancel. A failure is logged, and changes no state."""
         try:
-            self._client.remove_workspace(self.task.id, self.workspace)
+            self._remove(self.workspace)
         except TesferryError as error:
             self.note(f"The workspace could not be removed: {error}")
 
@@ -259,6 +260,9 @@ class Worker:
     @property
     def _executors_begun(self) -> int:
         return self._checkpoints.executors_begun if self._checkpoints else 0
+
+    def _remove(self, path: str, cancel: CancelToken | None = None) -> None:
+        self._client.remove_workspace(self.task.id, path, cancel=cancel, team=self.team)
 
     def _report_placement(self, runtime: Runtime) -> None:
         why = f"the {runtime.name} runtime has no means for it, and only Kubernetes has"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tesferry.documents.versions import RECEIPT_VERSION
+from tesferry.documents.versions import RECEIPT_VERSION, TEAM_RECEIPT_VERSION
 from tests.support.manual import REPOSITORY
 
 GOLDEN = REPOSITORY / "tests/golden"
@@ -33,4 +33,5 @@ def test_a_receipt_gains_nothing_without_a_new_version(today):
     """
     version_1 = set((GOLDEN / "surface-4b2c2d7.txt").read_text().splitlines())
     added = [line for line in today - version_1 if line.startswith("receipt ")]
-    assert (RECEIPT_VERSION, added) == (1, [])
+    assert (RECEIPT_VERSION, TEAM_RECEIPT_VERSION) == (1, 2)
+    assert added == ["receipt team"]  # Which only version 2 has.

@@ -96,6 +96,12 @@ def _transport_error(code: StatusCode, details: str, address: str) -> TesferryEr
             f"the service at {address} is busy: {details.rstrip('!')}. Try again later, add a "
             "replica, or raise its --max-calls.",
         )
+    if code == StatusCode.UNIMPLEMENTED:
+        return ServiceError(
+            Reason.REASON_UNSUPPORTED_VERSION,
+            f"the call to {address} ended with UNIMPLEMENTED. Check that the address is that of "
+            "the right service, and upgrade it if it is of a release without this call or teams.",
+        )
     if code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
         return ServiceError(
             Reason.REASON_UNAVAILABLE,

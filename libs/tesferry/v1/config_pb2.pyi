@@ -241,8 +241,14 @@ class Config(_message.Message):
     VERIFIER_FIELD_NUMBER: _builtins.int
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
     GATEWAY_FIELD_NUMBER: _builtins.int
+    TEAMS_FIELD_NUMBER: _builtins.int
+    SERVES_TEAM_FIELD_NUMBER: _builtins.int
     missing_outputs: Global___MissingOutputs.ValueType
     """What an output that was not produced does to its task. Default `fail`."""
+    serves_team: _builtins.str
+    """Gives the top level, and the process's own environment and role, to this team
+    instead of `default`. The planner sets it in the config of a team's sidecar.
+    """
     @_builtins.property
     def generic_s3(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenericS3]:
         """The S3 stores. A URL's bucket selects the first enabled entry that names
@@ -273,6 +279,10 @@ class Config(_message.Message):
     def gateway(self) -> Global___GatewayConfig:
         """The TES server: its database, its queue and its logins."""
 
+    @_builtins.property
+    def teams(self) -> _containers.RepeatedCompositeFieldContainer[Global___Team]:
+        """Groups whose tasks reach only their own data. The top level is the team `default`."""
+
     def __init__(
         self,
         *,
@@ -284,10 +294,12 @@ class Config(_message.Message):
         verifier: Global___VerifierConfig | None = ...,
         shared_volume: Global___SharedVolume | None = ...,
         gateway: Global___GatewayConfig | None = ...,
+        teams: _abc.Iterable[Global___Team] | None = ...,
+        serves_team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "kubernetes", b"kubernetes", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "serves_team", b"serves_team", "shared_volume", b"shared_volume", "teams", b"teams", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -319,6 +331,7 @@ class GenericS3(_message.Message):
     ADDRESSING_STYLE_FIELD_NUMBER: _builtins.int
     UPLOAD_CHECKSUM_FIELD_NUMBER: _builtins.int
     IGNORE_DIGESTS_FIELD_NUMBER: _builtins.int
+    SHARED_WITH_TEAMS_FIELD_NUMBER: _builtins.int
     disabled: _builtins.bool
     """Ignore this entry and its mounted routes."""
     endpoint: _builtins.str
@@ -361,6 +374,10 @@ class GenericS3(_message.Message):
     """Have the store check and keep a CRC64NVME of each API upload. Some
     S3-compatible stores mishandle it.
     """
+    shared_with_teams: _builtins.bool
+    """Let every team read this `Bucket`, through `MountedRead` too. No team can write
+    to it. On Kubernetes each team's namespace needs the entry's keys and claim.
+    """
     @_builtins.property
     def mounted_read(self) -> Global___MountedRead:
         """Read matching inputs from a mount instead of the API."""
@@ -396,10 +413,11 @@ class GenericS3(_message.Message):
         addressing_style: Global___AddressingStyle.ValueType = ...,
         upload_checksum: _builtins.bool = ...,
         ignore_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
+        shared_with_teams: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["mounted_read", b"mounted_read", "mounted_write", b"mounted_write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acl", b"acl", "addressing_style", b"addressing_style", "anonymous", b"anonymous", "bucket", b"bucket", "content_md5", b"content_md5", "disabled", b"disabled", "endpoint", b"endpoint", "external_id", b"external_id", "ignore_digests", b"ignore_digests", "key", b"key", "kms_key_id", b"kms_key_id", "mounted_read", b"mounted_read", "mounted_write", b"mounted_write", "region", b"region", "requester_pays", b"requester_pays", "role_arn", b"role_arn", "secret", b"secret", "server_side_encryption", b"server_side_encryption", "storage_class", b"storage_class", "upload_checksum", b"upload_checksum"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acl", b"acl", "addressing_style", b"addressing_style", "anonymous", b"anonymous", "bucket", b"bucket", "content_md5", b"content_md5", "disabled", b"disabled", "endpoint", b"endpoint", "external_id", b"external_id", "ignore_digests", b"ignore_digests", "key", b"key", "kms_key_id", b"kms_key_id", "mounted_read", b"mounted_read", "mounted_write", b"mounted_write", "region", b"region", "requester_pays", b"requester_pays", "role_arn", b"role_arn", "secret", b"secret", "server_side_encryption", b"server_side_encryption", "shared_with_teams", b"shared_with_teams", "storage_class", b"storage_class", "upload_checksum", b"upload_checksum"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -542,6 +560,7 @@ class TransferConfig(_message.Message):
     IGNORE_HTTP_DIGESTS_FIELD_NUMBER: _builtins.int
     CHECK_OUTPUT_BUCKETS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    NETRC_FILE_FIELD_NUMBER: _builtins.int
     concurrency: _builtins.int
     """Files in flight at once. Default 32, or fewer if the open-file limit is low."""
     part_size_mib: _builtins.int
@@ -552,6 +571,8 @@ class TransferConfig(_message.Message):
     """Most tries for one request. By default only the retry times bound them."""
     check_output_buckets: Global___OutputCheck.ValueType
     """What staging does about an output bucket that does not exist. Default `warn`."""
+    netrc_file: _builtins.str
+    """The file with logins for HTTP and FTP servers. Default `~/.netrc`."""
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
         """A connection that is silent for this long is dropped and tried again.
@@ -620,10 +641,11 @@ class TransferConfig(_message.Message):
         ignore_http_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
         check_output_buckets: Global___OutputCheck.ValueType = ...,
         cache: Global___CacheConfig | None = ...,
+        netrc_file: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "cache", b"cache", "concurrency", b"concurrency", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "cache", b"cache", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time", "workspace_roots", b"workspace_roots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempts", b"_attempts", "_bandwidth_mib", b"_bandwidth_mib", "_concurrency", b"_concurrency", "_part_size_mib", b"_part_size_mib", "allow_hosts", b"allow_hosts", "attempts", b"attempts", "bandwidth_mib", b"bandwidth_mib", "cache", b"cache", "check_output_buckets", b"check_output_buckets", "concurrency", b"concurrency", "deny_hosts", b"deny_hosts", "first_answer_timeout", b"first_answer_timeout", "idle_timeout", b"idle_timeout", "ignore_http_digests", b"ignore_http_digests", "mount_roots", b"mount_roots", "netrc_file", b"netrc_file", "part_size_mib", b"part_size_mib", "publishing_retry_time", b"publishing_retry_time", "staging_retry_time", b"staging_retry_time", "workspace_roots", b"workspace_roots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__attempts: _TypeAlias = _typing.Literal["attempts"]  # noqa: Y015
     _WhichOneofArgType__attempts: _TypeAlias = _typing.Literal["_attempts", b"_attempts"]  # noqa: Y015
@@ -1165,15 +1187,23 @@ class OidcIssuer(_message.Message):
     AUDIENCE_FIELD_NUMBER: _builtins.int
     JWKS_URL_FIELD_NUMBER: _builtins.int
     ADMIN_SUBJECTS_FIELD_NUMBER: _builtins.int
+    GROUPS_CLAIM_FIELD_NUMBER: _builtins.int
+    DEFAULT_TEAM_GROUPS_FIELD_NUMBER: _builtins.int
     issuer: _builtins.str
     """Exactly as the `iss` of its tokens. An https URL, or http on loopback."""
     audience: _builtins.str
     """What a token's `aud` must be, or contain."""
     jwks_url: _builtins.str
     """Where its public keys are. By default its discovery document says."""
+    groups_claim: _builtins.str
+    """The claim that lists a person's groups. Default `groups`."""
     @_builtins.property
     def admin_subjects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The `sub` of each person who may see and cancel everyone's tasks."""
+
+    @_builtins.property
+    def default_team_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `Teams`, the groups whose members are in the team `default`."""
 
     def __init__(
         self,
@@ -1182,11 +1212,196 @@ class OidcIssuer(_message.Message):
         audience: _builtins.str = ...,
         jwks_url: _builtins.str = ...,
         admin_subjects: _abc.Iterable[_builtins.str] | None = ...,
+        groups_claim: _builtins.str = ...,
+        default_team_groups: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_subjects", b"admin_subjects", "audience", b"audience", "issuer", b"issuer", "jwks_url", b"jwks_url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_subjects", b"admin_subjects", "audience", b"audience", "default_team_groups", b"default_team_groups", "groups_claim", b"groups_claim", "issuer", b"issuer", "jwks_url", b"jwks_url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___OidcIssuer: _TypeAlias = OidcIssuer  # noqa: Y015
+
+@_typing.final
+class Team(_message.Message):
+    """A group whose tasks reach only its own data. It inherits the top level's tuning
+    and restrictions, and nothing that grants access.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    OIDC_GROUPS_FIELD_NUMBER: _builtins.int
+    OIDC_ISSUER_FIELD_NUMBER: _builtins.int
+    MEMBERS_SEE_TASKS_FIELD_NUMBER: _builtins.int
+    MAX_ACTIVE_FIELD_NUMBER: _builtins.int
+    GENERIC_S3_FIELD_NUMBER: _builtins.int
+    MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
+    SHARED_VOLUME_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    KUBERNETES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """At most 32 lower-case letters, digits and inner hyphens."""
+    oidc_issuer: _builtins.str
+    """The issuer that has those groups. Required if `Gateway.Oidc` has several."""
+    members_see_tasks: _builtins.bool
+    """Let members list and read each other's tasks. Only its owner cancels a task."""
+    max_active: _builtins.int
+    """The team's tasks that the gateway hands on at once. By default only
+    `Gateway.MaxActive` bounds them.
+    """
+    missing_outputs: Global___MissingOutputs.ValueType
+    """What an output that was not produced does to its task. Default the top level's."""
+    @_builtins.property
+    def oidc_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The OpenID Connect groups whose members are in this team."""
+
+    @_builtins.property
+    def generic_s3(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenericS3]:
+        """The team's S3 stores. A bucket that no entry serves is refused. An entry
+        needs keys, `RoleARN` or `Anonymous`, except in the team's own Pods, where
+        their service account's role applies.
+        """
+
+    @_builtins.property
+    def shared_volume(self) -> Global___SharedVolume:
+        """The team's volume behind `file:` URLs, which are off without it."""
+
+    @_builtins.property
+    def transfer(self) -> Global___TeamTransfer:
+        """The hosts that the team may reach, and its logins for them."""
+
+    @_builtins.property
+    def kubernetes(self) -> Global___TeamKubernetes:
+        """The team's namespace, volumes and Pods."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        oidc_groups: _abc.Iterable[_builtins.str] | None = ...,
+        oidc_issuer: _builtins.str = ...,
+        members_see_tasks: _builtins.bool = ...,
+        max_active: _builtins.int | None = ...,
+        generic_s3: _abc.Iterable[Global___GenericS3] | None = ...,
+        missing_outputs: Global___MissingOutputs.ValueType = ...,
+        shared_volume: Global___SharedVolume | None = ...,
+        transfer: Global___TeamTransfer | None = ...,
+        kubernetes: Global___TeamKubernetes | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_active", b"_max_active", "kubernetes", b"kubernetes", "max_active", b"max_active", "shared_volume", b"shared_volume", "transfer", b"transfer"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_active", b"_max_active", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "max_active", b"max_active", "members_see_tasks", b"members_see_tasks", "missing_outputs", b"missing_outputs", "name", b"name", "oidc_groups", b"oidc_groups", "oidc_issuer", b"oidc_issuer", "shared_volume", b"shared_volume", "transfer", b"transfer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_active: _TypeAlias = _typing.Literal["max_active"]  # noqa: Y015
+    _WhichOneofArgType__max_active: _TypeAlias = _typing.Literal["_max_active", b"_max_active"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_active) -> _WhichOneofReturnType__max_active | None: ...
+
+Global___Team: _TypeAlias = Team  # noqa: Y015
+
+@_typing.final
+class TeamTransfer(_message.Message):
+    """The hosts that a team may reach, and its logins for them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOW_HOSTS_FIELD_NUMBER: _builtins.int
+    DENY_HOSTS_FIELD_NUMBER: _builtins.int
+    NETRC_FILE_FIELD_NUMBER: _builtins.int
+    netrc_file: _builtins.str
+    """The team's logins for HTTP and FTP servers, in the format of `.netrc`. Default
+    none. A task's Pod uses `Kubernetes.Sidecar.NetrcSecret` instead.
+    """
+    @_builtins.property
+    def allow_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Replaces the top level's list, within which each rule must lie."""
+
+    @_builtins.property
+    def deny_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Added to the top level's list."""
+
+    def __init__(
+        self,
+        *,
+        allow_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        deny_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        netrc_file: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_hosts", b"allow_hosts", "deny_hosts", b"deny_hosts", "netrc_file", b"netrc_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TeamTransfer: _TypeAlias = TeamTransfer  # noqa: Y015
+
+@_typing.final
+class TeamKubernetes(_message.Message):
+    """A team's namespace, volumes and Pods."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_NAMESPACE_FIELD_NUMBER: _builtins.int
+    SERVICE_ACCOUNT_FIELD_NUMBER: _builtins.int
+    STORAGE_FIELD_NUMBER: _builtins.int
+    FORBIDDEN_PATH_PREFIXES_FIELD_NUMBER: _builtins.int
+    WORKER_POD_TEMPLATE_FIELD_NUMBER: _builtins.int
+    EXECUTOR_POD_TEMPLATE_FIELD_NUMBER: _builtins.int
+    PROFILES_FIELD_NUMBER: _builtins.int
+    SIDECAR_FIELD_NUMBER: _builtins.int
+    jobs_namespace: _builtins.str
+    """The namespace of the team's tasks, which no other team may have. Default the
+    top level's, a hyphen and the team's name.
+    """
+    service_account: _builtins.str
+    """The service account of its workers, and so its cloud role. Default `task`, or
+    `worker` in the `split` layout.
+    """
+    @_builtins.property
+    def storage(self) -> Global___StorageConfig:
+        """The team's volumes and mounts. Without `WorkspaceVolume`, workspaces are on a
+        volume like the top level's, in the team's namespace.
+        """
+
+    @_builtins.property
+    def forbidden_path_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Added to the top level's list."""
+
+    @_builtins.property
+    def worker_pod_template(self) -> _struct_pb2.Struct:
+        """As at the top level, of whose template a team inherits only the keys of `spec`
+        that choose a node, a priority, a scheduler or a runtime class.
+        """
+
+    @_builtins.property
+    def executor_pod_template(self) -> _struct_pb2.Struct:
+        """Likewise for executors."""
+
+    @_builtins.property
+    def profiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Profile]:
+        """The Pod templates that the team's tasks may choose from."""
+
+    @_builtins.property
+    def sidecar(self) -> Global___SidecarConfig:
+        """The Secrets and the claim that its sidecars are given, in its own namespace."""
+
+    def __init__(
+        self,
+        *,
+        jobs_namespace: _builtins.str = ...,
+        service_account: _builtins.str = ...,
+        storage: Global___StorageConfig | None = ...,
+        forbidden_path_prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        worker_pod_template: _struct_pb2.Struct | None = ...,
+        executor_pod_template: _struct_pb2.Struct | None = ...,
+        profiles: _abc.Iterable[Global___Profile] | None = ...,
+        sidecar: Global___SidecarConfig | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["executor_pod_template", b"executor_pod_template", "sidecar", b"sidecar", "storage", b"storage", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["executor_pod_template", b"executor_pod_template", "forbidden_path_prefixes", b"forbidden_path_prefixes", "jobs_namespace", b"jobs_namespace", "profiles", b"profiles", "service_account", b"service_account", "sidecar", b"sidecar", "storage", b"storage", "worker_pod_template", b"worker_pod_template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TeamKubernetes: _TypeAlias = TeamKubernetes  # noqa: Y015

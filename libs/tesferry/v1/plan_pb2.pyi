@@ -49,12 +49,17 @@ class StoragePlan(_message.Message):
     MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     CACHE_BINDS_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     version: _builtins.int
-    """Always 4. Any other version is refused."""
+    """5 with a `team`, so that a release without teams refuses the plan. Otherwise
+    4. Any other version is refused.
+    """
     task_id: _builtins.str
     """The caller's name for the task."""
     missing_outputs: _config_pb2.MissingOutputs.ValueType
     """What an output that was not produced does to the task."""
+    team: _builtins.str
+    """The team whose stores, logins and mounts the task uses. Empty for `default`."""
     @_builtins.property
     def s3_read_mounts(self) -> _containers.RepeatedCompositeFieldContainer[Global___S3ReadMount]:
         """Mounts that stand in for the S3 API when inputs are read."""
@@ -115,10 +120,11 @@ class StoragePlan(_message.Message):
         missing_outputs: _config_pb2.MissingOutputs.ValueType = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         cache_binds: _abc.Iterable[_builtins.str] | None = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["binds", b"binds", "cache_binds", b"cache_binds", "directories", b"directories", "empty_files", b"empty_files", "inputs", b"inputs", "missing_outputs", b"missing_outputs", "mounts", b"mounts", "outputs", b"outputs", "s3_read_mounts", b"s3_read_mounts", "s3_write_mounts", b"s3_write_mounts", "task_id", b"task_id", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["binds", b"binds", "cache_binds", b"cache_binds", "directories", b"directories", "empty_files", b"empty_files", "inputs", b"inputs", "missing_outputs", b"missing_outputs", "mounts", b"mounts", "outputs", b"outputs", "s3_read_mounts", b"s3_read_mounts", "s3_write_mounts", b"s3_write_mounts", "task_id", b"task_id", "team", b"team", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

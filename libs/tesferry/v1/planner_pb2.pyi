@@ -218,6 +218,126 @@ class SubmitTaskResponse(_message.Message):
 Global___SubmitTaskResponse: _TypeAlias = SubmitTaskResponse  # noqa: Y015
 
 @_typing.final
+class PlanTeamTaskRequest(_message.Message):
+    """A team's task, or one part of a large one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    CAN_BIND_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
+    can_bind: _builtins.bool
+    """As in `PlanRequest`."""
+    more: _builtins.bool
+    """Set on every part but the last."""
+    team: _builtins.str
+    """A `Name` of the config's `Teams`, or `default`. Required."""
+    @_builtins.property
+    def task(self) -> _task_pb2.Task:
+        """As in `PlanRequest`."""
+
+    def __init__(
+        self,
+        *,
+        task: _task_pb2.Task | None = ...,
+        can_bind: _builtins.bool = ...,
+        more: _builtins.bool = ...,
+        team: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_bind", b"can_bind", "more", b"more", "task", b"task", "team", b"team"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanTeamTaskRequest: _TypeAlias = PlanTeamTaskRequest  # noqa: Y015
+
+@_typing.final
+class PlanTeamTaskResponse(_message.Message):
+    """A team's plan, or one part of a large one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    more: _builtins.bool
+    """Set on every part but the last."""
+    @_builtins.property
+    def plan(self) -> _plan_pb2.StoragePlan:
+        """The part."""
+
+    def __init__(
+        self,
+        *,
+        plan: _plan_pb2.StoragePlan | None = ...,
+        more: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "plan", b"plan"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlanTeamTaskResponse: _TypeAlias = PlanTeamTaskResponse  # noqa: Y015
+
+@_typing.final
+class SubmitTeamTaskRequest(_message.Message):
+    """A team's task, or one part of a large one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
+    more: _builtins.bool
+    """Set on every part but the last."""
+    team: _builtins.str
+    """A `Name` of the config's `Teams`, or `default`. Required."""
+    @_builtins.property
+    def task(self) -> _task_pb2.Task:
+        """As in `SubmitTaskRequest`."""
+
+    def __init__(
+        self,
+        *,
+        task: _task_pb2.Task | None = ...,
+        more: _builtins.bool = ...,
+        team: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "task", b"task", "team", b"team"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SubmitTeamTaskRequest: _TypeAlias = SubmitTeamTaskRequest  # noqa: Y015
+
+@_typing.final
+class SubmitTeamTaskResponse(_message.Message):
+    """The team's task is accepted."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> Global___TaskStatus:
+        """Where it is now."""
+
+    def __init__(
+        self,
+        *,
+        status: Global___TaskStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SubmitTeamTaskResponse: _TypeAlias = SubmitTeamTaskResponse  # noqa: Y015
+
+@_typing.final
 class ListTasksRequest(_message.Message):
     """Asks for one page of tasks."""
 
@@ -550,6 +670,7 @@ class TaskStatus(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     KEEPS_WORKSPACE_FIELD_NUMBER: _builtins.int
     INTERRUPTION_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The id that it was submitted under."""
     state: _task_pb2.State.ValueType
@@ -564,6 +685,8 @@ class TaskStatus(_message.Message):
     """Set if it ended as SYSTEM_ERROR because the cluster took a Pod of its away.
     The same task may well succeed under a new id.
     """
+    team: _builtins.str
+    """The team that it was submitted for. Empty for `default`."""
     @_builtins.property
     def waiting(self) -> _verifier_pb2.Waiting:
         """The files that the bucket does not show yet, while it is being verified."""
@@ -593,10 +716,11 @@ class TaskStatus(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         keeps_workspace: _builtins.bool = ...,
         interruption: Global___Interruption.ValueType = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "expire_time", b"expire_time", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "detail", b"detail", "end_time", b"end_time", "expire_time", b"expire_time", "interruption", b"interruption", "keeps_workspace", b"keeps_workspace", "phase", b"phase", "state", b"state", "task_id", b"task_id", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "detail", b"detail", "end_time", b"end_time", "expire_time", b"expire_time", "interruption", b"interruption", "keeps_workspace", b"keeps_workspace", "phase", b"phase", "state", b"state", "task_id", b"task_id", "team", b"team", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,7 +30,7 @@ class PlannerStub:
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -55,6 +55,16 @@ class PlannerStub:
                 '/tesferry.v1.Planner/SubmitTask',
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.SerializeToString,
                 response_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.FromString,
+                _registered_method=True)
+        self.PlanTeamTask = channel.stream_stream(
+                '/tesferry.v1.Planner/PlanTeamTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskResponse.FromString,
+                _registered_method=True)
+        self.SubmitTeamTask = channel.stream_unary(
+                '/tesferry.v1.Planner/SubmitTeamTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskResponse.FromString,
                 _registered_method=True)
         self.ListTasks = channel.unary_unary(
                 '/tesferry.v1.Planner/ListTasks',
@@ -93,7 +103,7 @@ class PlannerServicer:
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -132,6 +142,27 @@ class PlannerServicer:
         | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
         | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
         | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PlanTeamTask(self, request_iterator, context):
+        """As `Plan`, under one team's config. The caller vouches that the task is that
+        team's. It is a call of its own so that a release without teams refuses it.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The config has no such team | PERMISSION_DENIED | Check the name, or the operator adds it to `Teams` |
+        | The planner is of a release without teams | UNIMPLEMENTED | Upgrade it. Never fall back to `Plan` |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitTeamTask(self, request_iterator, context):
+        """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
+        too. All teams share one set of ids, so the other calls need no team.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -230,6 +261,16 @@ def add_PlannerServicer_to_server(servicer, server):
                     request_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.FromString,
                     response_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.SerializeToString,
             ),
+            'PlanTeamTask': grpc.stream_stream_rpc_method_handler(
+                    servicer.PlanTeamTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskResponse.SerializeToString,
+            ),
+            'SubmitTeamTask': grpc.stream_unary_rpc_method_handler(
+                    servicer.SubmitTeamTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskResponse.SerializeToString,
+            ),
             'ListTasks': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTasks,
                     request_deserializer=tesferry_dot_v1_dot_planner__pb2.ListTasksRequest.FromString,
@@ -273,7 +314,7 @@ class Planner:
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -327,6 +368,60 @@ class Planner:
             '/tesferry.v1.Planner/SubmitTask',
             tesferry_dot_v1_dot_planner__pb2.SubmitTaskRequest.SerializeToString,
             tesferry_dot_v1_dot_planner__pb2.SubmitTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanTeamTask(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tesferry.v1.Planner/PlanTeamTask',
+            tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.PlanTeamTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitTeamTask(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tesferry.v1.Planner/SubmitTeamTask',
+            tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.SubmitTeamTaskResponse.FromString,
             options,
             channel_credentials,
             insecure,

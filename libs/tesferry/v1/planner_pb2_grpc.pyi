@@ -31,7 +31,7 @@ class PlannerStub:
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -70,6 +70,19 @@ class PlannerStub:
     | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
     | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
     | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
+    """
+    PlanTeamTask: _grpc.StreamStreamMultiCallable[_planner_pb2.PlanTeamTaskRequest, _planner_pb2.PlanTeamTaskResponse]
+    """As `Plan`, under one team's config. The caller vouches that the task is that
+    team's. It is a call of its own so that a release without teams refuses it.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The config has no such team | PERMISSION_DENIED | Check the name, or the operator adds it to `Teams` |
+    | The planner is of a release without teams | UNIMPLEMENTED | Upgrade it. Never fall back to `Plan` |
+    """
+    SubmitTeamTask: _grpc.StreamUnaryMultiCallable[_planner_pb2.SubmitTeamTaskRequest, _planner_pb2.SubmitTeamTaskResponse]
+    """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
+    too. All teams share one set of ids, so the other calls need no team.
     """
     ListTasks: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -134,7 +147,7 @@ class PlannerAsyncStub(PlannerStub):
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -170,6 +183,19 @@ class PlannerAsyncStub(PlannerStub):
     | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
     | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
     | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
+    """
+    PlanTeamTask: _aio.StreamStreamMultiCallable[_planner_pb2.PlanTeamTaskRequest, _planner_pb2.PlanTeamTaskResponse]  # type: ignore[assignment]
+    """As `Plan`, under one team's config. The caller vouches that the task is that
+    team's. It is a call of its own so that a release without teams refuses it.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | The config has no such team | PERMISSION_DENIED | Check the name, or the operator adds it to `Teams` |
+    | The planner is of a release without teams | UNIMPLEMENTED | Upgrade it. Never fall back to `Plan` |
+    """
+    SubmitTeamTask: _aio.StreamUnaryMultiCallable[_planner_pb2.SubmitTeamTaskRequest, _planner_pb2.SubmitTeamTaskResponse]  # type: ignore[assignment]
+    """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
+    too. All teams share one set of ids, so the other calls need no team.
     """
     ListTasks: _aio.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -233,7 +259,7 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
     credentials and reads no worker path.
 
     A submitted task lives in Kubernetes objects alone, so any replica answers for
-    it. These errors can end every call but `Plan`:
+    it. These errors can end every call but `Plan` and `PlanTeamTask`:
 
     | Condition | Code | Next |
     |---|---|---|
@@ -279,6 +305,31 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         | A claim's access modes do not suit its use, or the cluster refuses an object | FAILED_PRECONDITION | The operator corrects the config |
         | Another call is submitting or releasing this id | UNAVAILABLE | Repeat the call |
         | A quota on ConfigMaps or Secrets has no room for the record | RESOURCE_EXHAUSTED | Repeat the call once other tasks are released. The failure is REASON_NO_SPACE, and `retryable` |
+        """
+
+    @_abc_1.abstractmethod
+    def PlanTeamTask(
+        self,
+        request_iterator: _MaybeAsyncIterator[_planner_pb2.PlanTeamTaskRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_planner_pb2.PlanTeamTaskResponse], _abc.AsyncIterator[_planner_pb2.PlanTeamTaskResponse]]:
+        """As `Plan`, under one team's config. The caller vouches that the task is that
+        team's. It is a call of its own so that a release without teams refuses it.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | The config has no such team | PERMISSION_DENIED | Check the name, or the operator adds it to `Teams` |
+        | The planner is of a release without teams | UNIMPLEMENTED | Upgrade it. Never fall back to `Plan` |
+        """
+
+    @_abc_1.abstractmethod
+    def SubmitTeamTask(
+        self,
+        request_iterator: _MaybeAsyncIterator[_planner_pb2.SubmitTeamTaskRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.SubmitTeamTaskResponse, _abc.Awaitable[_planner_pb2.SubmitTeamTaskResponse]]:
+        """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
+        too. All teams share one set of ids, so the other calls need no team.
         """
 
     @_abc_1.abstractmethod

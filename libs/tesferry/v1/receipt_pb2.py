@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tesferry.v1 import config_pb2 as tesferry_dot_v1_dot_config__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tesferry/v1/receipt.proto\x12\x0btesferry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tesferry/v1/config.proto\"\xa7\x01\n\x07Receipt\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x16\n\x0epublication_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\r\x12\r\n\x05index\x18\x04 \x01(\r\x12\x0c\n\x04path\x18\x05 \x01(\t\x12\x0b\n\x03url\x18\x06 \x01(\t\x12\x12\n\nsize_bytes\x18\x07 \x01(\x03\x12#\n\x06\x65xport\x18\x08 \x01(\x0b\x32\x13.tesferry.v1.Export\"\xe4\x01\n\x06\x45xport\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x0e\n\x06\x62ucket\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12#\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x13.tesferry.v1.Digest\x12(\n\x06verify\x18\x05 \x01(\x0e\x32\x18.tesferry.v1.VerifyLevel\x12.\n\nwrite_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x06\x44igest\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x11\n\tcrc64nvme\x18\x02 \x01(\t\x12\x0b\n\x03md5\x18\x03 \x01(\t\"g\n\x0ePublishSummary\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0epublication_id\x18\x02 \x01(\t\x12\x15\n\rreceipt_count\x18\x03 \x01(\r\x12\x15\n\rfailure_count\x18\x04 \x01(\rBE\n\x0btesferry.v1B\x0cReceiptProtoP\x01Z&tesferry/gen/go/tesferry/v1;tesferryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tesferry/v1/receipt.proto\x12\x0btesferry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x18tesferry/v1/config.proto\"\xb5\x01\n\x07Receipt\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x16\n\x0epublication_id\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\r\x12\r\n\x05index\x18\x04 \x01(\r\x12\x0c\n\x04path\x18\x05 \x01(\t\x12\x0b\n\x03url\x18\x06 \x01(\t\x12\x12\n\nsize_bytes\x18\x07 \x01(\x03\x12#\n\x06\x65xport\x18\x08 \x01(\x0b\x32\x13.tesferry.v1.Export\x12\x0c\n\x04team\x18\t \x01(\t\"\xe4\x01\n\x06\x45xport\x12\x10\n\x08\x65ndpoint\x18\x01 \x01(\t\x12\x0e\n\x06\x62ucket\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12#\n\x06\x64igest\x18\x04 \x01(\x0b\x32\x13.tesferry.v1.Digest\x12(\n\x06verify\x18\x05 \x01(\x0e\x32\x18.tesferry.v1.VerifyLevel\x12.\n\nwrite_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x64\x65\x61\x64line\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"<\n\x06\x44igest\x12\x12\n\nsize_bytes\x18\x01 \x01(\x03\x12\x11\n\tcrc64nvme\x18\x02 \x01(\t\x12\x0b\n\x03md5\x18\x03 \x01(\t\"u\n\x0ePublishSummary\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x16\n\x0epublication_id\x18\x02 \x01(\t\x12\x15\n\rreceipt_count\x18\x03 \x01(\r\x12\x15\n\rfailure_count\x18\x04 \x01(\r\x12\x0c\n\x04team\x18\x05 \x01(\tBE\n\x0btesferry.v1B\x0cReceiptProtoP\x01Z&tesferry/gen/go/tesferry/v1;tesferryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013tesferry.v1B\014ReceiptProtoP\001Z&tesferry/gen/go/tesferry/v1;tesferryv1'
   _globals['_RECEIPT']._serialized_start=102
-  _globals['_RECEIPT']._serialized_end=269
-  _globals['_EXPORT']._serialized_start=272
-  _globals['_EXPORT']._serialized_end=500
-  _globals['_DIGEST']._serialized_start=502
-  _globals['_DIGEST']._serialized_end=562
-  _globals['_PUBLISHSUMMARY']._serialized_start=564
-  _globals['_PUBLISHSUMMARY']._serialized_end=667
+  _globals['_RECEIPT']._serialized_end=283
+  _globals['_EXPORT']._serialized_start=286
+  _globals['_EXPORT']._serialized_end=514
+  _globals['_DIGEST']._serialized_start=516
+  _globals['_DIGEST']._serialized_end=576
+  _globals['_PUBLISHSUMMARY']._serialized_start=578
+  _globals['_PUBLISHSUMMARY']._serialized_end=695
 # @@protoc_insertion_point(module_scope)

@@ -38,8 +38,9 @@ class Receipt(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
     EXPORT_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     version: _builtins.int
-    """Always 1. Any other version is refused."""
+    """2 with a `team`, and otherwise 1. Any other version is refused."""
     publication_id: _builtins.str
     """The PublishOutputs call that issued it."""
     sequence: _builtins.int
@@ -52,6 +53,10 @@ class Receipt(_message.Message):
     """Its destination. User info and the query of an HTTP or FTP URL are redacted."""
     size_bytes: _builtins.int
     """Its size."""
+    team: _builtins.str
+    """Version 2 only: the team whose entry and keys it is checked with. It must be
+    the summary's.
+    """
     @_builtins.property
     def export(self) -> Global___Export:
         """Set when the file went to a write mount, so that the bucket has yet to show
@@ -69,10 +74,11 @@ class Receipt(_message.Message):
         url: _builtins.str = ...,
         size_bytes: _builtins.int = ...,
         export: Global___Export | None = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["export", b"export"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "index", b"index", "path", b"path", "publication_id", b"publication_id", "sequence", b"sequence", "size_bytes", b"size_bytes", "url", b"url", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["export", b"export", "index", b"index", "path", b"path", "publication_id", b"publication_id", "sequence", b"sequence", "size_bytes", b"size_bytes", "team", b"team", "url", b"url", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +178,7 @@ class PublishSummary(_message.Message):
     PUBLICATION_ID_FIELD_NUMBER: _builtins.int
     RECEIPT_COUNT_FIELD_NUMBER: _builtins.int
     FAILURE_COUNT_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     publication_id: _builtins.str
@@ -180,6 +187,10 @@ class PublishSummary(_message.Message):
     """The receipts issued, numbered from 0 without a gap."""
     failure_count: _builtins.int
     """The results that carried a failure."""
+    team: _builtins.str
+    """The plan's `team`. A caller that does not trust its worker checks this
+    before it has the receipts verified.
+    """
     def __init__(
         self,
         *,
@@ -187,10 +198,11 @@ class PublishSummary(_message.Message):
         publication_id: _builtins.str = ...,
         receipt_count: _builtins.int = ...,
         failure_count: _builtins.int = ...,
+        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure_count", b"failure_count", "publication_id", b"publication_id", "receipt_count", b"receipt_count", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure_count", b"failure_count", "publication_id", b"publication_id", "receipt_count", b"receipt_count", "task_id", b"task_id", "team", b"team"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,7 +40,8 @@ class TransferStub:
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |
@@ -85,7 +86,8 @@ class TransferServicer:
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |
@@ -168,7 +170,8 @@ class Transfer:
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |

@@ -41,7 +41,8 @@ class TransferStub:
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |
@@ -92,7 +93,8 @@ class TransferAsyncStub(TransferStub):
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |
@@ -139,7 +141,8 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
 
     | Condition | Code | Next |
     |---|---|---|
-    | The plan's version is not 4 | FAILED_PRECONDITION | Plan the task again |
+    | The plan's version is not 4 or 5 | FAILED_PRECONDITION | Plan the task again |
+    | The service's config lacks the plan's team | PERMISSION_DENIED | The operator adds it to `Teams` |
     | The plan is malformed, or its last part has `more` set | INVALID_ARGUMENT | Send the planner's plan unchanged |
     | The workspace or a route's root is outside the allowed directories | PERMISSION_DENIED | Use one that the operator listed |
     | The service is on a TCP port and has no such list | FAILED_PRECONDITION | The operator sets `Transfer.WorkspaceRoots` or `MountRoots` |

@@ -61,7 +61,8 @@ class VerifierServicer:
 
         | Condition | Code | Next |
         |---|---|---|
-        | A receipt's version is not 1 | FAILED_PRECONDITION | Use the release that issued it, or publish again |
+        | A receipt's version is not 1 or 2 | FAILED_PRECONDITION | Use the release that issued it, or publish again |
+        | The receipts and the summary name different teams, or one that the config lacks | PERMISSION_DENIED | Send them as they were issued; the operator adds the team |
         | The service has too many calls | RESOURCE_EXHAUSTED | Repeat the call later |
         | The stream ends without a task verdict | any | Repeat the call |
         """

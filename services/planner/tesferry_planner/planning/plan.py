@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tesferry import limits
 from tesferry.documents.findings import Findings
-from tesferry.documents.versions import PLAN_VERSION
+from tesferry.documents.versions import plan_version
 from tesferry.errors import quoted
 from tesferry.files import paths
 from tesferry.v1.config_pb2 import Config, MissingOutputs
@@ -56,7 +56,8 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
     validation.check_fields(task, findings)
     policy = validation.chosen_policy(task.resources, findings) or config.missing_outputs
     plan = StoragePlan(
-        version=PLAN_VERSION,
+        version=plan_version(config.serves_team),
+        team=config.serves_team,
         task_id=task.id,
         s3_read_mounts=rules.routes.reads,
         s3_write_mounts=rules.routes.writes,

@@ -1,0 +1,85 @@
+"""The rules of a config's `Teams`."""
+
+import re
+from collections.abc import Iterator
+from ipaddress import ip_network
+
+from tesferry import teams
+from tesferry.errors import quoted
+from tesferry.files import paths
+from tesferry.v1.config_pb2 import Config, Team
+
+Problem = tuple[str, str]
+
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9]{0,30}[a-z0-9])?")
+_NAME_RULE = "must be at most 32 lower-case letters, digits and inner hyphens, and not `default`."
+
+
+def name_problems(config: Config) -> Iterator[Problem]:
+    """What must hold before any team's config can be made."""
+    if config.serves_team and not _is_name(config.serves_team):
+        yield "ServesTeam", _NAME_RULE
+    if config.serves_team and config.teams:
+        yield "ServesTeam", "gives the whole config to one team. Remove it, or remove Teams."
+    for index, entry in enumerate(config.generic_s3):
+        if entry.shared_with_teams and not entry.bucket:
+            yield f"GenericS3[{index}].SharedWithTeams", "needs a Bucket. Name the one to share."
+    seen = set()
+    for index, team in enumerate(config.teams):
+        if not _is_name(team.name):
+            yield f"Teams[{index}].Name", _NAME_RULE
+        elif team.name in seen:
+            yield f"Teams[{index}].Name", "is that of an earlier team. Merge the two."
+        seen.add(team.name)
+
+
+def team_problems(config: Config, team: Team, own: Config) -> Iterator[Problem]:
+    """Those of one team, whose config is `own`. Fields are named from the team's entry."""
+    if team.HasField("max_active") and not team.max_active:
+        yield "MaxActive", "must be positive. Omit it for no limit of the team's own."
+    issuers = [each.issuer for each in config.gateway.oidc]
+    if team.oidc_groups and len(issuers) > 1 and not team.oidc_issuer:
+        yield "OidcIssuer", "is needed, since there are several. Name the one that has the groups."
+    if team.oidc_issuer and issuers and team.oidc_issuer not in issuers:
+        yield "OidcIssuer", "is not an Issuer of Gateway.Oidc. Spell it exactly as it is there."
+    for index, entry in enumerate(team.generic_s3):
+        if entry.shared_with_teams:
+            yield f"GenericS3[{index}].SharedWithTeams", "is for the top level. Move it there."
+    allowed = config.transfer.allow_hosts
+    for index, rule in enumerate(team.transfer.allow_hosts):
+        if allowed and not any(_covers(wider, rule) for wider in allowed):
+            yield (
+                f"Transfer.AllowHosts[{index}]",
+                f"{quoted(rule)} is not within the top level's AllowHosts, which a team can only "
+                "narrow. Add it there too.",
+            )
+    yield from _overlaps(config, own)
+
+
+def _overlaps(config: Config, own: Config) -> Iterator[Problem]:
+    namespace, top = own.kubernetes.jobs_namespace, config.kubernetes
+    if namespace and namespace in (top.namespace, top.jobs_namespace):
+        yield "Kubernetes.JobsNamespace", "is the top level's. Give the team its own."
+    base = own.shared_volume.container_base_path
+    private = {"Worker.WorkDir": config.worker.work_dir}
+    for team in config.teams:
+        if team.name != own.serves_team and namespace == team.kubernetes.jobs_namespace != "":
+            yield "Kubernetes.JobsNamespace", f"is also that of {team.name}. Give each its own."
+        private[f"the NetrcFile of {team.name}"] = team.transfer.netrc_file
+    for what, path in private.items():
+        if base and path and paths.contains(paths.normalise(base), paths.normalise(path)):
+            yield "SharedVolume", f"holds {what}, which its tasks could then read. Move one."
+
+
+def _is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and name != teams.DEFAULT
+
+
+def _covers(wider: str, rule: str) -> bool:
+    """Whether every host that `rule` matches is matched by `wider`, without looking any up."""
+    wider, rule = (each.lower().removesuffix(".") for each in (wider, rule))
+    try:
+        outer, inner = ip_network(wider, strict=False), ip_network(rule, strict=False)
+    except ValueError:
+        return rule == wider or (wider.startswith("*.") and rule.endswith(wider[1:]))
+    return inner.network_address in outer and inner.broadcast_address in outer
