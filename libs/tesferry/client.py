@@ -229,10 +229,14 @@ class Client:
         """Delete a workspace. One that is already gone is no error."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
-        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace), team=teams.api_name(team))
+        request = RemoveWorkspaceRequest(
+            task_id=task_id, workspace=os.fspath(workspace), team=teams.api_name(team)
+        )
         transfer.repeat(lambda: transfer.unary(method, request), cancel)
 
-    def submit(self, task: Task, *, cancel: CancelToken | None = None, team: str = "") -> TaskStatus:
+    def submit(
+        self, task: Task, *, cancel: CancelToken | None = None, team: str = ""
+    ) -> TaskStatus:
         """Have a task that has an id run on the planner's cluster. It runs only once."""
         planner, stub = self._planner()
         if teams.api_name(team):

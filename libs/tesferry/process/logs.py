@@ -30,6 +30,11 @@ def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
     )
 
 
+def bind_team(team: str) -> None:
+    """Have every later line of this call or thread name a team that the config has."""
+    structlog.contextvars.bind_contextvars(team=team or "default")
+
+
 def label(enum_name: str) -> str:
     """An API enum's value as logs and metrics spell it: REASON_NO_SPACE is `no_space`."""
     return enum_name.partition("_")[2].lower()

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 import grpc
 import structlog
 
+from tesferry import teams
 from tesferry.errors import InvalidError, ServiceError
+from tesferry.process.logs import bind_team
 from tesferry.rpc import parts
 from tesferry.v1 import planner_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.planner_pb2 import (
     CancelTaskRequest,
     CancelTaskResponse,
@@ -22,17 +25,21 @@ from tesferry.v1.planner_pb2 import (
     ListTasksResponse,
     PlanRequest,
     PlanResponse,
+    PlanTeamTaskRequest,
+    PlanTeamTaskResponse,
     ReleaseTaskRequest,
     ReleaseTaskResponse,
     SubmitTaskRequest,
     SubmitTaskResponse,
+    SubmitTeamTaskRequest,
+    SubmitTeamTaskResponse,
     WatchTaskRequest,
     WatchTaskResponse,
     WatchTasksRequest,
     WatchTasksResponse,
 )
 from tesferry_planner import metrics
-from tesferry_planner.planning.plan import check_config, plan_task
+from tesferry_planner.planning.plan import check_every_team, plan_task
 
 if TYPE_CHECKING:
     from tesferry_planner.controller.submitted_tasks import Tasks
@@ -46,7 +53,7 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     name = "tesferry.v1.Planner"
 
     def __init__(self, config: Config) -> None:
-        for warning in check_config(config).warnings:
+        for warning in check_every_team(config):
             log.warning("a mounted route is unused", cause=warning)
         self._config = config
 
@@ -73,16 +80,27 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         self, request_iterator: Iterator[PlanRequest], context: grpc.ServicerContext
     ) -> Iterator[PlanResponse]:
         request = parts.merge(request_iterator)
+        yield from parts.split(PlanResponse(plan=self._plan(request, teams.DEFAULT)))
+
+    def PlanTeamTask(
+        self, request_iterator: Iterator[PlanTeamTaskRequest], context: grpc.ServicerContext
+    ) -> Iterator[PlanTeamTaskResponse]:
+        request = parts.merge(request_iterator)
+        yield from parts.split(PlanTeamTaskResponse(plan=self._plan(request, _team(request))))
+
+    def _plan(self, request: PlanRequest | PlanTeamTaskRequest, team: str) -> StoragePlan:
         _bound(request.task.id)
+        config = teams.config_for(self._config, team)
+        bind_team(team)
         try:
             with metrics.PLAN_SECONDS.time():
-                plan = plan_task(request.task, self._config, can_bind=request.can_bind)
+                plan = plan_task(request.task, config, can_bind=request.can_bind)
         except InvalidError:
             metrics.PLANS.labels("refused").inc()
             raise
         metrics.PLANS.labels("planned").inc()
         log.info("planned", inputs=len(plan.inputs), outputs=len(plan.outputs))
-        yield from parts.split(PlanResponse(plan=plan))
+        return plan
 
     def SubmitTask(
         self, request_iterator: Iterator[SubmitTaskRequest], context: grpc.ServicerContext
@@ -90,6 +108,11 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         task = parts.merge(request_iterator).task
         _bound(task.id)
         return SubmitTaskResponse(status=self._tasks.submit(task))
+
+    def SubmitTeamTask(
+        self, request_iterator: Iterator[SubmitTeamTaskRequest], context: grpc.ServicerContext
+    ) -> SubmitTeamTaskResponse:
+        raise ServiceError(Reason.REASON_NOT_CONFIGURED, "this planner has no team's namespace.")
 
     def ListTasks(
         self, request: ListTasksRequest, context: grpc.ServicerContext
@@ -128,3 +151,12 @@ def _bound(task_id: str) -> str:
     """The id, which every later log line of this call carries."""
     structlog.contextvars.bind_contextvars(task_id=task_id)
     return task_id
+
+
+def _team(request: PlanTeamTaskRequest | SubmitTeamTaskRequest) -> str:
+    """A caller that forgot the field must not get the operator's keys."""
+    if not request.team:
+        raise InvalidError(
+            Reason.REASON_INVALID_REQUEST, "is missing. Name a team, or `default`.", field="team"
+        )
+    return request.team

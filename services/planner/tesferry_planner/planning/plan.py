@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from tesferry import limits
+from tesferry import limits, teams
 from tesferry.documents.findings import Findings
 from tesferry.documents.versions import plan_version
-from tesferry.errors import quoted
+from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
+from tesferry.storage import routes as bucket_routes
+from tesferry.storage import urls
 from tesferry.v1.config_pb2 import Config, MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
@@ -46,6 +48,20 @@ def check_config(config: Config) -> Rules:
     return Rules(routes, [paths.normalise(prefix) for prefix in prefixes], findings.warnings)
 
 
+def check_every_team(config: Config) -> list[str]:
+    """As `check_config`, for the top level and then each team. Returns the warnings."""
+    warnings = check_config(config).warnings
+    for index, team in enumerate(config.teams):
+        try:
+            own = check_config(teams.config_for(config, team.name))
+        except InvalidError as error:
+            for problem in error.failures:
+                problem.field = f"Teams[{index}].{problem.field}"
+            raise
+        warnings += [f"Teams[{index}].{warning}" for warning in own.warnings]
+    return warnings
+
+
 def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StoragePlan:
     """Raises InvalidError with every problem of the config, or else of the task."""
     rules = check_config(config)
@@ -65,6 +81,8 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
     )
     plan_inputs(task, config.shared_volume, plan, findings)
     plan_outputs(task, config.shared_volume, plan, findings)
+    if config.serves_team:
+        _check_buckets(plan, config, findings)
     layout = Layout(task, plan, findings)
     check_mounts(layout, rules.forbidden, findings)
     findings.check()
@@ -80,3 +98,13 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
         findings.exceed("", f"the task's plan is larger than {megabytes} MiB. Split the task.")
     findings.check()
     return plan
+
+
+def _check_buckets(plan: StoragePlan, config: Config, findings: Findings) -> None:
+    for field, entries in (("inputs", plan.inputs), ("outputs", plan.outputs)):
+        for entry in entries:
+            if urls.scheme(entry.url) != "s3" or not urls.S3_BUCKET.match(entry.url):
+                continue
+            bucket = urls.s3_object(entry.url).bucket
+            if why := bucket_routes.team_refusal(config, bucket, writes=field == "outputs"):
+                findings.refuse(f"{field}[{entry.index}].url", why)

@@ -1,0 +1,199 @@
+"""What a team inherits, and what a config with teams may not say."""
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+
+from tesferry import InvalidError, teams
+from tesferry.v1.config_pb2 import Config
+from tesferry_planner.service import PlannerService
+from tests.support.services import client_of, config_of, task_of
+
+CLASSES = (teams.TUNING, teams.RESTRICTIONS, teams.ACCESS)
+STORE = {"Endpoint": "http://127.0.0.1:1", "Key": "operator-key", "Secret": "operator-secret"}
+OPERATOR = {
+    "GenericS3": [
+        STORE,
+        STORE | {"Bucket": "operator-results", "MountedWrite": {"Volume": "operator-results"}},
+    ],
+    "SharedVolume": {"HostBasePath": "/operator", "ContainerBasePath": "/operator"},
+    "Gateway": {"Database": "postgresql://operator"},
+    "MissingOutputs": "warn",
+    "Transfer": {
+        "Concurrency": 7,
+        "NetrcFile": "/operator/netrc",
+        "MountRoots": ["/operator"],
+        "AllowHosts": ["*.example.org", "10.0.0.0/8"],
+        "DenyHosts": ["intranet.example.org"],
+    },
+    "Kubernetes": {
+        "JobsNamespace": "tasks",
+        "ClientTLSSecret": "operator-tls",
+        "ForbiddenPathPrefixes": ["/etc"],
+        "Sidecar": {"KeysSecret": "operator-keys", "TransferClaim": "operator-claim"},
+        "Profiles": [{"Name": "operator-profile"}],
+        "ExecutorPodTemplate": {
+            "metadata": {"annotations": {"iam.amazonaws.com/role": "operator"}},
+            "spec": {"runtimeClassName": "gvisor", "serviceAccountName": "operator"},
+        },
+        "Storage": {
+            "WorkspaceVolume": "workspace",
+            "volumes": [
+                {"name": "workspace", "emptyDir": {}},
+                {"name": "operator-results", "persistentVolumeClaim": {"claimName": "operator"}},
+            ],
+            "volumeMounts": [{"name": "operator-results", "mountPath": "/mnt/operator"}],
+        },
+    },
+}
+
+
+def config_of_team(top=OPERATOR, **team):
+    other = {"Name": "other", "GenericS3": [STORE]}
+    return teams.config_for(config_of(top | {"Teams": [{"Name": "lab"} | team, other]}), "lab")
+
+
+def unclassed_keys(message=Config.DESCRIPTOR, prefix=""):
+    for field in message.fields:
+        key = prefix + field.json_name
+        if sum(key in each for each in CLASSES) == 1:
+            continue
+        if any(classed.startswith(f"{key}.") for each in CLASSES for classed in each):
+            yield from unclassed_keys(field.message_type, f"{key}.")
+        else:
+            yield key
+
+
+def test_every_key_is_classed_as_tuning_a_restriction_or_access():
+    """Put a new key in one of the three sets of tesferry/teams.py."""
+    assert list(unclassed_keys()) == []
+
+
+def test_a_key_that_nobody_has_classed_is_not_inherited(monkeypatch):
+    monkeypatch.setattr(teams, "TUNING", teams.TUNING - {"Transfer.Concurrency"})
+    assert not config_of_team().transfer.HasField("concurrency")
+
+
+def test_a_team_inherits_tuning_and_restrictions_and_nothing_else():
+    assert MessageToDict(config_of_team()) == {
+        "ServesTeam": "lab",
+        "MissingOutputs": "MISSING_OUTPUTS_WARN",
+        "Transfer": {
+            "Concurrency": 7,
+            "AllowHosts": ["*.example.org", "10.0.0.0/8"],
+            "DenyHosts": ["intranet.example.org"],
+        },
+        "Kubernetes": {
+            "JobsNamespace": "tasks-lab",
+            "ForbiddenPathPrefixes": ["/etc"],
+            "ExecutorPodTemplate": {"spec": {"runtimeClassName": "gvisor"}},
+            "Storage": {
+                "WorkspaceVolume": "workspace",
+                "volumes": [{"name": "workspace", "emptyDir": {}}],
+            },
+        },
+    }
+
+
+def test_a_teams_own_settings_narrow_the_restrictions():
+    own = config_of_team(
+        MissingOutputs="fail",
+        Transfer={"AllowHosts": ["*.lab.example.org", "10.1.0.0/16"], "DenyHosts": ["10.1.0.1"]},
+        Kubernetes={"ForbiddenPathPrefixes": ["/usr"], "ServiceAccount": "lab-role"},
+    )
+    assert own.transfer.allow_hosts == ["*.lab.example.org", "10.1.0.0/16"]
+    assert own.transfer.deny_hosts == ["intranet.example.org", "10.1.0.1"]
+    assert own.kubernetes.forbidden_path_prefixes == ["/etc", "/usr"]
+    assert own.kubernetes.worker_pod_template["spec"]["serviceAccountName"] == "lab-role"
+    assert MessageToDict(own)["MissingOutputs"] == "MISSING_OUTPUTS_FAIL"
+
+
+def test_the_default_team_has_the_top_level_and_no_other_teams_keys():
+    config = config_of(OPERATOR | {"Teams": [{"Name": "lab", "GenericS3": [STORE]}]})
+    assert teams.config_for(config, "default") == config_of(OPERATOR)
+
+
+def test_a_shared_bucket_brings_only_its_read_mount():
+    entry = STORE | {
+        "Bucket": "reference",
+        "SharedWithTeams": True,
+        "MountedRead": {"Volume": "disk", "SubPath": "public"},
+        "MountedWrite": {"Volume": "disk", "SubPath": "private"},
+    }
+    storage = {
+        "volumes": [{"name": "disk", "persistentVolumeClaim": {"claimName": "disk"}}],
+        "volumeMounts": [
+            {"name": "disk", "mountPath": f"/mnt/{part}", "subPath": part}
+            for part in ("public", "private")
+        ],
+    }
+    own = config_of_team({"GenericS3": [entry], "Kubernetes": {"Storage": storage}})
+    assert not own.generic_s3[0].HasField("mounted_write")
+    assert own.transfer.mount_roots == ["/mnt/public"]
+    assert [dict(mount) for mount in own.kubernetes.storage.volume_mounts] == [
+        {"name": "shared-disk", "mountPath": "/mnt/public", "subPath": "public", "readOnly": True}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("team", "field"),
+    [
+        ({"Name": "default"}, "Teams[1].Name"),
+        ({"Name": "Lab A"}, "Teams[1].Name"),
+        ({"Name": "first"}, "Teams[1].Name"),
+        ({"MaxActive": 0}, "Teams[1].MaxActive"),
+        ({"GenericS3": [{"Key": "alone"}]}, "Teams[1].GenericS3[0]"),
+        ({"GenericS3": [{"Bucket": "b", "SharedWithTeams": True}]}, "Teams[1].GenericS3[0].Shared"),
+        ({"Transfer": {"AllowHosts": ["example.com"]}}, "Teams[1].Transfer.AllowHosts[0]"),
+        ({"Transfer": {"AllowHosts": ["badexample.org"]}}, "Teams[1].Transfer.AllowHosts[0]"),
+        ({"Transfer": {"AllowHosts": ["10.0.0.0/7"]}}, "Teams[1].Transfer.AllowHosts[0]"),
+        ({"Transfer": {"AllowHosts": ["::/0"]}}, "Teams[1].Transfer.AllowHosts[0]"),
+        ({"Transfer": {"MountRoots": ["/"]}}, "Teams[1].Transfer.MountRoots"),
+        ({"Kubernetes": {"JobsNamespace": "tasks"}}, "Teams[1].Kubernetes.JobsNamespace"),
+        ({"Kubernetes": {"JobsNamespace": "tasks-first"}}, "Teams[0].Kubernetes.JobsNamespace"),
+        (
+            {"SharedVolume": {"HostBasePath": "/data", "ContainerBasePath": "/data"}},
+            "Teams[1].SharedVolume",
+        ),
+        (
+            {"GenericS3": [{"Bucket": "b", "MountedRead": {"Volume": "operator-results"}}]},
+            "Teams[1].GenericS3[0].MountedRead.Volume",
+        ),
+    ],
+)
+def test_a_mistake_names_its_field(team, field):
+    document = OPERATOR | {
+        "Worker": {"WorkDir": "/data/work"},
+        "Teams": [{"Name": "first"}, {"Name": "second"} | team],
+    }
+    with pytest.raises(InvalidError) as refusal:
+        PlannerService(config_of(document))
+    assert refusal.value.failures[0].field.startswith(field)
+
+
+@pytest.fixture(scope="module")
+def client():
+    shared = STORE | {"Bucket": "reference", "SharedWithTeams": True}
+    team = {"Name": "lab", "GenericS3": [STORE | {"Bucket": "own"}]}
+    config = config_of({"GenericS3": [STORE, shared], "Teams": [team]})
+    with client_of(PlannerService(config)) as client:
+        yield client
+
+
+def test_only_a_teams_plan_has_the_new_version(client):
+    plans = [client.plan(task_of(), team=team) for team in ("", "default", "lab")]
+    assert [(plan.version, plan.team) for plan in plans] == [(4, ""), (4, ""), (5, "lab")]
+
+
+def test_an_unknown_team_is_refused_with_the_cause(client):
+    with pytest.raises(InvalidError, match='team: the config has no team "labs"'):
+        client.plan(task_of(), team="labs")
+
+
+def test_a_team_is_refused_buckets_that_it_has_no_entry_for_and_writes_to_shared_ones(client):
+    files = [
+        {"path": f"/data/{name}", "url": f"s3://{name}/a"} for name in ("own", "reference", "x")
+    ]
+    with pytest.raises(InvalidError) as refusal:
+        client.plan(task_of(inputs=files, outputs=files), team="lab")
+    fields = [each.field for each in refusal.value.failures]
+    assert fields == ["inputs[2].url", "outputs[1].url", "outputs[2].url"]
