@@ -4,9 +4,10 @@ from typing import NoReturn
 
 import structlog
 
-from tesferry import CanceledError, Client, TesferryError
+from tesferry import CanceledError, CancelToken, Client, TesferryError
 from tesferry.process.logs import label
 from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase, TaskStatus
 from tesferry.v1.task_pb2 import State, Task
 from tesferry_cli import local
@@ -30,7 +31,7 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
         shown = line
 
     with connect(config, remotes, "planner") as client:
-        show(client.submit(task))
+        show(_submit(client, task, cancel))
         try:
             ended = client.wait(task.id, watch=show, cancel=cancel)
         except CanceledError:
@@ -43,6 +44,21 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
 def headline(status: TaskStatus) -> str:
     phase = label(Phase.Name(status.phase))
     return "  ".join(filter(None, (State.Name(status.state), phase, status.detail)))
+
+
+def _submit(client: Client, task: Task, cancel: CancelToken) -> TaskStatus:
+    """Wait for as long as a quota has no room for the task's record."""
+    pause = 1
+    while True:
+        try:
+            return client.submit(task)
+        except TesferryError as error:
+            if not (error.reason == Reason.REASON_NO_SPACE and error.retryable):
+                raise
+            if pause == 1:
+                log.info("waiting to submit", cause=str(error))
+        cancel.sleep(pause)
+        pause = min(2 * pause, 8)
 
 
 def _release(client: Client, task_id: str) -> None:

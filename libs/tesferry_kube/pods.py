@@ -28,13 +28,15 @@ class StartClock:
     def __init__(self, head: TaskHead) -> None:
         self._start_timeout = head.start_timeout.ToTimedelta()
         self._queues = head.HasField("queueing")
-        self._queue_timeout = head.queueing.timeout.ToTimedelta()
+        queue_timeout = head.queueing.timeout.ToTimedelta()
+        self._queue_limit = queue_timeout if self._queues else self._start_timeout
+        self.limits_queueing = bool(self._queue_limit)
+        self.queue_limit_name = "QueueTimeout" if self._queues else "StartTimeout"
         self._first_pull_failures: dict[str, datetime] = {}
 
     def has_queued_too_long(self, since: datetime) -> bool:
         """For a wait for quota, a queue manager or a node."""
-        limit = self._queue_timeout if self._queues else self._start_timeout
-        return bool(limit) and datetime.now(UTC) - since > limit
+        return self.limits_queueing and datetime.now(UTC) - since > self._queue_limit
 
     def is_overdue(self, pod: Object, queued_since: datetime) -> bool:
         if is_queued(pod):

@@ -5,7 +5,7 @@ import gzip
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from copy import deepcopy
+from copy import copy, deepcopy
 from datetime import UTC, datetime
 from typing import Self, TypeVar
 
@@ -84,6 +84,12 @@ class Record:
         for found in self.api.follow("ConfigMap", self.name, every, cancel):
             self._adopt_if_same(found)
             yield
+
+    def reread(self) -> Self:
+        """An up-to-date copy."""
+        latest = copy(self)
+        latest.refresh()
+        return latest
 
     def refresh(self) -> None:
         self._adopt_if_same(self.api.get("ConfigMap", self.name))

@@ -52,7 +52,14 @@ def test_the_planner_starts_without_importing_the_kubernetes_client():
 @pytest.mark.parametrize(
     ("file", "name", "needed"),
     [
-        ("base/tasks/access.yaml", "planner", checks.PLANNER_VERBS),
+        (
+            "base/tasks/access.yaml",
+            "planner",
+            {
+                kind: checks.PLANNER_VERBS.get(kind, ()) + checks.CONTROLLER_VERBS.get(kind, ())
+                for kind in checks.PLANNER_VERBS | checks.CONTROLLER_VERBS
+            },
+        ),
         (
             "components/persistent-volumes/access.yaml",
             "tesferry-persistent-volumes",

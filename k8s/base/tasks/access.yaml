@@ -20,7 +20,7 @@ rules:
     verbs: [create, get, list, watch, deletecollection]
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create, get, deletecollection]
+    verbs: [create, get, deletecollection, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -40,19 +40,22 @@ rules:
     verbs: [create, get, list, watch, update, delete]
   - apiGroups: [""]
     resources: [events]
-    verbs: [list]
+    verbs: [list, watch]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, get, deletecollection]
+    verbs: [create, get, deletecollection, list, watch, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, get, update]
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [create, get, deletecollection]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, deletecollection]
+    verbs: [list, deletecollection, watch]
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create, get, deletecollection]
+    verbs: [create, get, deletecollection, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

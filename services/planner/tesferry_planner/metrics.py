@@ -1,6 +1,11 @@
 """The planner's Prometheus metrics."""
 
-from prometheus_client import Counter, Histogram
+import structlog
+from prometheus_client import Counter, Gauge, Histogram
+
+from tesferry.errors import TesferryError
+
+log = structlog.get_logger()
 
 PLANS = Counter(
     "tesferry_planner_plans", "Tasks checked, by outcome: planned or refused.", ["outcome"]
@@ -16,5 +21,17 @@ TASKS = Counter(
     ["event"],
 )
 SWEEP_FAILURES = Counter(
-    "tesferry_planner_sweep_failures", "Sweeps, or steps for one task in a sweep, that failed."
+    "tesferry_planner_sweep_failures", "Lists, watches and steps of the controller that failed."
 )
+IS_LEADER = Gauge("tesferry_planner_leader", "1 on the planner that runs the controller.")
+WAITING_FOR_QUOTA = Gauge(
+    "tesferry_planner_tasks_waiting_for_quota", "Tasks that a quota held at the last sweep."
+)
+
+
+def count_failure(event: str, error: Exception) -> None:
+    """Count and log a failure of the controller. A foreign error's text may hold a secret."""
+    SWEEP_FAILURES.inc()
+    log.warning(
+        event, cause=str(error) if isinstance(error, TesferryError) else type(error).__name__
+    )

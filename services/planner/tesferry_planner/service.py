@@ -1,6 +1,5 @@
 """The Planner gRPC service."""
 
-import threading
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ import structlog
 
 from tesferry import teams
 from tesferry.errors import InvalidError, ServiceError
+from tesferry.process.cancellation import CancelToken
 from tesferry.process.logs import bind_team
 from tesferry.rpc import parts
 from tesferry.v1 import planner_pb2_grpc
@@ -61,8 +61,8 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         planner_pb2_grpc.add_PlannerServicer_to_server(self, server)
 
     def start_sweeping(self) -> None:
-        """For a planner that stays up, and not one that is embedded in a command."""
-        threading.Thread(target=self._tasks.keep_sweeping, name="sweep", daemon=True).start()
+        """Run the controller: for a planner that stays up, not one embedded in a command."""
+        self._tasks.start_controller()
 
     def close(self) -> None:
         if "_tasks" in vars(self):
@@ -70,9 +70,8 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
 
     @cached_property
     def _tasks(self) -> "Tasks":
-        from tesferry_planner.controller.submitted_tasks import (
-            Tasks,
-        )  # Planning alone never pays for it.
+        # Planning alone never pays for this import.
+        from tesferry_planner.controller.submitted_tasks import Tasks
 
         return Tasks(self._config)
 
@@ -117,7 +116,7 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def ListTasks(
         self, request: ListTasksRequest, context: grpc.ServicerContext
     ) -> ListTasksResponse:
-        return self._tasks.page(request.page_size, request.page_token)
+        return self._tasks.page(request)
 
     def GetTask(
         self, request: GetTaskRequest, context: grpc.ServicerContext
@@ -127,13 +126,13 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def WatchTask(
         self, request: WatchTaskRequest, context: grpc.ServicerContext
     ) -> Iterator[WatchTaskResponse]:
-        for status in self._tasks.watch(_bound(request.task_id)):
+        for status in self._tasks.watch(_bound(request.task_id), _cancel_of(context)):
             yield WatchTaskResponse(status=status)
 
     def WatchTasks(
         self, request: WatchTasksRequest, context: grpc.ServicerContext
     ) -> Iterator[WatchTasksResponse]:
-        raise ServiceError(Reason.REASON_NOT_CONFIGURED, "this planner cannot watch all tasks.")
+        yield from self._tasks.watch_all(request.id_prefix, _cancel_of(context))
 
     def CancelTask(
         self, request: CancelTaskRequest, context: grpc.ServicerContext
@@ -143,7 +142,7 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def ReleaseTask(
         self, request: ReleaseTaskRequest, context: grpc.ServicerContext
     ) -> ReleaseTaskResponse:
-        self._tasks.release(_bound(request.task_id))
+        self._tasks.release(_bound(request.task_id), _cancel_of(context))
         return ReleaseTaskResponse()
 
 
@@ -160,3 +159,11 @@ def _team(request: PlanTeamTaskRequest | SubmitTeamTaskRequest) -> str:
             Reason.REASON_INVALID_REQUEST, "is missing. Name a team, or `default`.", field="team"
         )
     return request.team
+
+
+def _cancel_of(context: grpc.ServicerContext) -> CancelToken:
+    """A token that is canceled when the call ends."""
+    cancel = CancelToken()
+    if not context.add_callback(cancel.cancel):
+        cancel.cancel()
+    return cancel

@@ -23,6 +23,14 @@ PLANNER_VERBS = {
     "Pod": ("list", "deletecollection"),
     "Secret": ("create", "get", "deletecollection"),
 }
+# Without these the controller still works, but polls, and runs in every replica.
+CONTROLLER_VERBS = {
+    "Event": ("watch",),
+    "Job": ("list", "watch", "patch"),
+    "Lease": ("create", "get", "update"),
+    "Pod": ("watch",),
+    "Secret": ("patch",),
+}
 # Needed only by a config with persistentVolumeTemplates.
 VOLUME_VERBS = {"PersistentVolume": ("create", "get", "list", "delete", "deletecollection")}
 

@@ -7,101 +7,100 @@ from contextlib import suppress
 
 import structlog
 
-from tesferry.errors import ClusterError, TesferryError, quoted
+from tesferry.errors import CanceledError, ClusterError, quoted
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.planner_pb2 import GetTaskResponse, ListTasksResponse, Phase, TaskStatus
+from tesferry.v1.planner_pb2 import (
+    GetTaskResponse,
+    ListTasksRequest,
+    ListTasksResponse,
+    Phase,
+    TaskStatus,
+    WatchTasksResponse,
+)
 from tesferry.v1.stored_pb2 import TaskHead
 from tesferry.v1.task_pb2 import State, Task
-from tesferry_kube import records
+from tesferry_kube import pods, records
 from tesferry_kube.api import Api, tolerating
+from tesferry_kube.lease import Lease
 from tesferry_kube.records import Record
-from tesferry_kube.settings import jobs_namespace, require, with_defaults
+from tesferry_kube.settings import jobs_namespace, with_defaults
 from tesferry_planner import metrics
-from tesferry_planner.controller import reconcile, submissions
+from tesferry_planner.controller import admission, cleanup, leader
 from tesferry_planner.controller.checks import missing_permissions
+from tesferry_planner.controller.feed import Feed
+from tesferry_planner.controller.reconcile import Reconciler
+from tesferry_planner.controller.supervision import supervise
+from tesferry_planner.controller.views import LiveView
 from tesferry_worker.checkpoints import restore
 
 log = structlog.get_logger()
 
-_WATCH_SECONDS = 5
+_EMBEDDED_WATCH_SECONDS = 3
 _RELEASE_SECONDS = 20
 
 
 class Tasks:
-    """It connects at the first call that needs to, so having no cluster fails only such calls."""
+    """It connects at the first call that needs to, so having no cluster fails only such calls.
+
+    Without `start_controller` it is embedded in a command. It then reconciles a task only while a
+    call waits for it, and only if no other planner has the Lease.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._connecting = threading.Lock()
+        self._section = with_defaults(config).kubernetes
+        self._lock = threading.RLock()
         self._connected: Api | None = None
+        self._running_feed: Feed | None = None
+        self._election: threading.Thread | None = None
         self._is_permitted = False
-        self._closed = threading.Event()
+        self._closed = CancelToken()
+        self._embedded_lock = threading.Lock()
+        self._embedded = Reconciler(self._section, LiveView(), wake=lambda name: None)
 
     def close(self) -> None:
-        self._closed.set()
+        self._closed.cancel()
+        if self._election:
+            self._election.join()
+        self._embedded.close()
         if self._connected:
             self._connected.close()
 
-    def keep_sweeping(self) -> None:
-        """Sweep until `close`. Without a cluster there is nothing to sweep, and it returns."""
-        section = with_defaults(self._config).kubernetes
-        while not self._closed.wait(section.sweep_interval.ToTimedelta().total_seconds()):
-            try:
-                reconcile.sweep(
-                    self._api,
-                    with_volumes=bool(section.storage.persistent_volume_templates),
-                    is_stopping=self._closed.is_set,
-                )
-            except TesferryError as error:
-                if error.reason == Reason.REASON_NOT_CONFIGURED:
-                    return
-                metrics.SWEEP_FAILURES.inc()
-                log.warning("a sweep failed", cause=str(error))
-            except Exception as error:  # Sweeps must outlive one object that is not as expected.
-                metrics.SWEEP_FAILURES.inc()
-                log.error("a sweep crashed", error=type(error).__name__)
+    def start_controller(self) -> None:
+        """Without a cluster there is nothing to control, and this does nothing."""
+        with tolerating(Reason.REASON_NOT_CONFIGURED):
+            arguments = (self._api, self._feed, self._section, self._closed)
+            self._election = leader.start_thread(leader.stand_for_election, *arguments)
+            if self._section.storage.persistent_volume_templates:
+                leader.start_thread(self._keep_deleting_orphans)
 
     def submit(self, task: Task) -> TaskStatus:
-        api = self._api
         self._require_permissions()
-        if earlier := Record.find(api, task.id):
-            return _repeated(earlier, task)
-        submission = submissions.prepare(task, self._config, api)
-        require(WorkerImage=self._config.kubernetes.worker_image)
-        head, objects = submissions.first_objects(submission)
-        head.status.create_time.GetCurrentTime()
-        manifest = records.head_manifest(head, api.namespace)
-        if not (created := api.create(manifest)):
-            if earlier := Record.find(api, task.id):
-                return _repeated(earlier, task)
-            name = manifest["metadata"]["name"]
-            raise records.name_taken("ConfigMap", name, api.get("ConfigMap", name))
-        record = Record(api, created)
-        try:
-            for each in objects:
-                record.own(each)
-            record.update(_queue)
-        except TesferryError:
-            with suppress(TesferryError):  # A sweep finishes what cannot be undone now.
-                record.update(reconcile.abandon)
-                reconcile.advance(record)
-            raise
-        metrics.TASKS.labels("submitted").inc()
-        log.info("submitted", objects=len(objects) + 1)
-        return _accepted(record)
+        return admission.submit(self._api, task, self._config, self._running_feed)
 
-    def page(self, size: int, token: str) -> ListTasksResponse:
-        heads, following, _ = self._api.page("ConfigMap", records.HEADS, size, token)
-        statuses = [record.head.status for record in Record.each(self._api, heads)]
-        return ListTasksResponse(statuses=statuses, next_page_token=following)
+    def page(self, request: ListTasksRequest) -> ListTasksResponse:
+        response = ListTasksResponse(next_page_token=request.page_token)
+        while True:
+            heads, response.next_page_token, _ = self._api.page(
+                "ConfigMap", records.HEADS, request.page_size, response.next_page_token
+            )
+            response.statuses.extend(
+                record.head.status
+                for record in Record.each(self._api, heads)
+                if record.task_id.startswith(request.id_prefix)
+                and (not request.states or record.head.status.state in request.states)
+            )
+            if response.statuses or not response.next_page_token:
+                return response
 
     def get(self, task_id: str, status_only: bool) -> GetTaskResponse:
         record = Record.require(self._api, task_id)
         if status_only:
             return GetTaskResponse(status=record.head.status)
         if record.head.status.phase == Phase.PHASE_SUBMITTING:
-            raise _busy(record)
+            raise admission.busy(record)
         task = record.submission().task
         restore(task, record.checkpoint())
         status = record.head.status
@@ -112,46 +111,90 @@ class Tasks:
             attempt.system_logs.extend(filter(None, [record.head.cause]))
         return GetTaskResponse(status=status, task=task)
 
-    def watch(self, task_id: str) -> Iterator[TaskStatus]:
+    def watch(self, task_id: str, cancel: CancelToken) -> Iterator[TaskStatus]:
         record = Record.require(self._api, task_id)
-        next_look = 0.0
-        for _ in record.follow(_WATCH_SECONDS):
-            if time.monotonic() >= next_look:
-                reconcile.supervise(record)
-                next_look = time.monotonic() + _WATCH_SECONDS / 2
-            yield record.head.status
-            if record.has_ended:
+        for latest in self._follow(record, _EMBEDDED_WATCH_SECONDS, cancel):
+            yield latest.head.status
+            if latest.has_ended:
                 return
 
+    def watch_all(self, id_prefix: str, cancel: CancelToken) -> Iterator[WatchTasksResponse]:
+        return self._feed.follow_all(id_prefix, cancel)
+
     def cancel(self, task_id: str) -> TaskStatus:
+        """A task that has no worker to stop is CANCELED in the answer already."""
+
         def ask(head: TaskHead) -> None:
             if not head.status.HasField("end_time"):
                 head.status.state = State.CANCELING
 
         record = Record.require(self._api, task_id)
         record.update(ask)
-        reconcile.supervise(record)
+        head = record.head
+        if head.status.phase != Phase.PHASE_SUBMITTING and not (
+            record.has_ended or head.HasField("hand_over")
+        ):
+            supervise(record, LiveView(), pods.StartClock(head))
         return record.head.status
 
-    def release(self, task_id: str) -> None:
+    def release(self, task_id: str, cancel: CancelToken) -> None:
         with tolerating(Reason.REASON_NOT_FOUND):
             record = Record.require(self._api, task_id)
+            record.update(cleanup.release)
             if not record.has_ended:
                 raise ClusterError(
                     Reason.REASON_REJECTED,
                     f"task {quoted(task_id)} has not ended. Watch it to its end, or cancel it.",
                     retryable=True,
                 )
-            record.update(reconcile.release)
             deadline = time.monotonic() + _RELEASE_SECONDS
-            while not reconcile.advance(record):
-                if time.monotonic() > deadline or self._closed.wait(0.5):
-                    raise _busy(record)
-                record.refresh()
+            for latest in self._follow(record, 1, cancel):
+                if time.monotonic() > deadline:
+                    raise admission.busy(latest)
+
+    def _follow(self, record: Record, every: int, cancel: CancelToken) -> Iterator[Record]:
+        """The record at each change, and every few seconds. Raises once it is gone."""
+        if self._election:
+            yield from self._feed.follow(record, cancel)
+            return
+        next_step = 0.0
+        for _ in record.follow(every, cancel):
+            if record.head.HasField("hand_over") or time.monotonic() >= next_step:
+                self._reconcile_if_alone(record)
+                next_step = time.monotonic() + every / 2
+            yield record
+
+    def _reconcile_if_alone(self, record: Record) -> None:
+        with tolerating(Reason.REASON_ACCESS_DENIED):
+            if Lease(self._api).is_taken():
+                return
+        with self._embedded_lock:
+            self._embedded.lines.retry_some()
+            self._embedded.reconcile(record)
+
+    def _keep_deleting_orphans(self) -> None:
+        with suppress(CanceledError):
+            while True:
+                self._closed.sleep(leader.sweep_seconds(self._section))
+                try:
+                    cleanup.delete_orphaned_volumes(self._api, self._feed.heads)
+                except Exception as error:
+                    metrics.count_failure("volumes were not swept", error)
+
+    @property
+    def _feed(self) -> Feed:
+        with self._lock:
+            if not self._running_feed:
+                self._running_feed = Feed(self._api)
+                pause, report = leader.cache_pause(self._section), leader.report_cache_failure
+                leader.start_thread(
+                    self._running_feed.heads.run, self._api, pause, report, self._closed
+                )
+            return self._running_feed
 
     @property
     def _api(self) -> Api:
-        with self._connecting:
+        with self._lock:
             self._connected = self._connected or Api(jobs_namespace(self._config))
             return self._connected
 
@@ -161,38 +204,3 @@ class Tasks:
             if missing := list(missing_permissions(self._api, self._config)):
                 raise ClusterError.from_failures(missing)
             self._is_permitted = True
-
-
-def _queue(head: TaskHead) -> None:
-    if head.status.phase == Phase.PHASE_SUBMITTING:
-        head.status.phase = Phase.PHASE_QUEUED
-
-
-def _repeated(record: Record, task: Task) -> TaskStatus:
-    if record.head.status.phase in (Phase.PHASE_SUBMITTING, Phase.PHASE_RELEASING):
-        with tolerating(Reason.REASON_NOT_FOUND):
-            reconcile.advance(record)
-    status = _accepted(record)
-    if record.head.fingerprint != submissions.fingerprint(task):
-        raise ClusterError(
-            Reason.REASON_CONFLICT,
-            f"a different task has the id {quoted(task.id)}. Choose another, or release that one.",
-            field="id",
-        )
-    return status
-
-
-def _accepted(record: Record) -> TaskStatus:
-    if record.head.status.phase in (Phase.PHASE_SUBMITTING, Phase.PHASE_RELEASING):
-        raise _busy(record)
-    return record.head.status
-
-
-def _busy(record: Record) -> ClusterError:
-    status = record.head.status
-    doing = "submitted" if status.phase == Phase.PHASE_SUBMITTING else "released"
-    detail = f": {status.detail}" if status.detail else ""
-    return ClusterError(
-        Reason.REASON_UNAVAILABLE,
-        f"task {quoted(record.task_id)} is still being {doing}{detail}. Try again.",
-    )

@@ -1,0 +1,221 @@
+"""Lost Pods, verification, clean-up, the Lease and the stream of all tasks."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tesferry import CanceledError, CancelToken
+from tesferry.rpc.server import Server
+from tesferry.v1.planner_pb2 import Interruption, Phase
+from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import State, TaskLog
+from tesferry.v1.verifier_pb2 import VerifyRequest
+from tesferry_kube import records
+from tesferry_kube.records import Record
+from tesferry_planner.controller.checks import CONTROLLER_VERBS
+from tesferry_verifier.service import VerifierService
+from tests.planner_cluster.planners import (
+    OWN_CLAIM,
+    SPLIT,
+    ending,
+    leftovers,
+    planner,
+    shows,
+    start_worker,
+)
+from tests.support import kubelet
+from tests.support.kube import eventually, timestamp
+from tests.support.services import config_of, task_of
+
+
+@pytest.mark.parametrize(
+    ("reason", "interruption", "cause"),
+    [
+        ("DeletionByTaintManager", Interruption.INTERRUPTION_NODE_LOST, "its node was lost"),
+        ("DeletionByPodGC", Interruption.INTERRUPTION_NODE_LOST, "its node was lost"),
+        ("PreemptionByScheduler", Interruption.INTERRUPTION_PREEMPTED, "PreemptionByScheduler"),
+        ("EvictionByEvictionAPI", Interruption.INTERRUPTION_EVICTED, "EvictionByEvictionAPI"),
+    ],
+)
+def test_a_pod_that_the_cluster_takes_ends_its_task_with_the_cause(
+    kube, api, reason, interruption, cause
+):
+    with planner() as client:
+        client.submit(task_of())
+        kubelet.disrupt(kube, start_worker(kube, api, "task-1"), reason)
+        state, logs = ending(client, "task-1")
+        assert (state, client.status("task-1").interruption) == ("SYSTEM_ERROR", interruption)
+        assert cause in logs
+        client.release("task-1")
+    assert leftovers(kube) == []
+
+
+def test_a_replacement_that_is_tied_to_a_lost_node_does_not_queue_for_ever(kube, api):
+    with planner(**SPLIT) as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1", Phase.PHASE_PUBLISHING, has_workspace=True)
+        kubelet.disrupt(kube, pod, "DeletionByPodGC")
+        eventually(lambda: Record.require(api, "task-1").head.lost_worker.pod)
+        kube.delete("Pod", pod)
+        replacement = kubelet.create_pod(kube, "worker-task-1")
+        kubelet.leave_unscheduled(kube, replacement, "volume node affinity conflict")
+        shows(client, "task-1", "node affinity")
+        Record.require(api, "task-1").update(lambda head: head.lost_worker.time.FromSeconds(1))
+        assert "its node was lost" in ending(client, "task-1")[1]
+        status = client.status("task-1")
+    assert (status.interruption, status.keeps_workspace) == (Interruption.INTERRUPTION_NODE_LOST, 1)
+
+
+def test_a_cleaner_removes_a_workspace_that_has_no_worker_and_then_all_else_goes(kube, api):
+    with planner(**SPLIT) as client:
+        client.submit(task_of())
+        start_worker(kube, api, "task-1", has_workspace=True)
+        kube.delete("Job", "worker-task-1")
+        assert "its Job was deleted" in ending(client, "task-1")[1]
+        cleaner = kubelet.run_pod(kube, kubelet.create_pod(kube, "cleaner-task-1"))
+        assert kube.get("PersistentVolumeClaim", "task-1-work")
+        record = Record.require(api, "task-1")
+        record.update(lambda head: head.ClearField("has_workspace"))
+        eventually(lambda: not kube.objects("PersistentVolumeClaim"))
+        assert not kube.get("Pod", cleaner)
+        record.update(lambda head: head.status.expire_time.FromSeconds(1))
+        eventually(lambda: not leftovers(kube))
+
+
+def hand_over(api, receipts_counted=1):
+    receipt = Receipt(version=1, publication_id="p", path="/out/f", url="s3://b/f", size_bytes=3)
+    summary = PublishSummary(task_id="task-1", publication_id="p", receipt_count=receipts_counted)
+    proof = VerifyRequest(receipts=[receipt], summary=summary)
+    record = Record.require(api, "task-1")
+    chunks = record.store(Checkpoint(log=TaskLog(system_logs=["published"]), proof=proof))
+
+    def point(head):
+        head.checkpoint.CopyFrom(chunks)
+        records.hand_over(head, needs_workspace=True)
+
+    record.update(point)
+
+
+@pytest.fixture
+def address(tmp_path_factory):
+    return f"unix:{tmp_path_factory.mktemp('v')}/socket"
+
+
+@contextmanager
+def verifier(address):
+    server = Server([VerifierService(config_of({}))], address)
+    try:
+        yield
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_another_planner_takes_up_a_verification(kube, api, address, embedded):
+    with planner(VerifierAddress=address) as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1")
+        hand_over(api)
+        kubelet.end_pod(kube, pod)
+        eventually(lambda: kube.count("get", "Secret") >= 2)
+    with verifier(address), planner(VerifierAddress=address, embedded=embedded) as client:
+        ended = client.wait("task-1")
+    assert (ended.state, ended.logs[0].system_logs) == (State.COMPLETE, ["published"])
+    assert [output.url for output in ended.logs[0].outputs] == ["s3://b/f"]
+
+
+def test_a_missing_receipt_is_never_complete_and_keeps_the_workspace(kube, api, address):
+    with verifier(address), planner(VerifierAddress=address, Storage=OWN_CLAIM) as client:
+        client.submit(task_of())
+        start_worker(kube, api, "task-1", has_workspace=True)
+        hand_over(api, receipts_counted=2)
+        assert ending(client, "task-1")[0] == "SYSTEM_ERROR"
+        assert client.status("task-1").keeps_workspace
+        eventually(lambda: not kube.objects("Job"))
+        assert kube.objects("PersistentVolumeClaim")
+
+
+def test_a_task_waits_for_a_silent_verifier_until_it_is_canceled(kube, api, address):
+    with planner(VerifierAddress=address) as client:
+        client.submit(task_of())
+        hand_over(api)
+        shows(client, "task-1", "waiting for the verifier")
+        client.cancel("task-1")
+        assert client.wait("task-1").state == State.CANCELED
+
+
+def test_one_planner_leads_and_waiting_tasks_cost_it_no_requests(kube):
+    with planner() as client, planner():
+        for number in range(10):
+            client.submit(task_of(id=f"t{number}"))
+            kubelet.leave_unscheduled(kube, kubelet.create_pod(kube, f"worker-t{number}"))
+            shows(client, f"t{number}", "Unschedulable")
+        assert kube.count("watch", "Pod") == 1
+        kube.requests.clear()
+        eventually(lambda: kube.count("update", "Lease") >= 5)
+        assert {request.kind for request in kube.requests} == {"Lease"}
+
+
+def test_a_dead_planners_lease_is_taken_once_it_has_run_out(kube):
+    spec = {"holderIdentity": "dead", "renewTime": timestamp(-3600)}
+    kube.create({"kind": "Lease", "metadata": {"name": "tesferry-controller"}, "spec": spec})
+    with planner() as client:
+        client.submit(task_of())
+        kube.delete("Job", "worker-task-1")
+        eventually(lambda: kube.count("get", "Lease") >= 3)
+        assert client.status("task-1").state == State.QUEUED
+        kube.patch("Lease", "tesferry-controller", {"spec": {"renewTime": timestamp(16)}})
+        assert ending(client, "task-1")[0] == "SYSTEM_ERROR"
+
+
+@pytest.mark.parametrize("fault", ["restart", "the first release's Role"])
+def test_the_controller_still_notices_a_lost_pod(kube, api, fault):
+    if fault != "restart":
+        kube.forbidden = {(v, kind) for kind, verbs in CONTROLLER_VERBS.items() for v in verbs}
+    with planner() as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1")
+        eventually(lambda: kube.count("watch", "Pod"))
+        kube.stop()
+        kubelet.disrupt(kube, pod, "EvictionByEvictionAPI")
+        kube.start()
+        assert "EvictionByEvictionAPI" in ending(client, "task-1")[1]
+        client.release("task-1")
+    assert leftovers(kube) == []
+
+
+def test_one_stream_gives_a_snapshot_and_then_changes_and_releases(kube):
+    states, is_whole, cancel = {}, threading.Event(), CancelToken()
+
+    def apply(response):
+        states.update({status.task_id: status.state for status in response.statuses})
+        for task_id in response.released_ids:
+            del states[task_id]
+        if response.snapshot_end:
+            is_whole.set()
+
+    def follow():
+        with suppress(CanceledError):
+            client.watch_tasks(apply, id_prefix="a", cancel=cancel)
+
+    with planner(embedded=True) as client:
+        for task_id in ("a1", "b1"):
+            client.submit(task_of(id=task_id))
+    with planner() as client, ThreadPoolExecutor() as pool:
+        following = pool.submit(follow)
+        try:
+            assert is_whole.wait(60)
+            assert states == {"a1": State.QUEUED}
+            client.submit(task_of(id="a2"))
+            client.cancel("a1")
+            eventually(lambda: states == {"a1": State.CANCELED, "a2": State.QUEUED})
+            listed = client.list_tasks(states=[State.QUEUED], id_prefix="a")
+            assert [status.task_id for status in listed] == ["a2"]
+            client.release("a1")
+            eventually(lambda: states == {"a2": State.QUEUED})
+        finally:
+            cancel.cancel()
+        following.result()

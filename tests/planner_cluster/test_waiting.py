@@ -1,0 +1,155 @@
+"""Waiting is not failing: quotas, nodes and queue managers, and what can never start."""
+
+from datetime import timedelta
+
+import pytest
+
+from tesferry import ClusterError
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.stored_pb2 import Checkpoint, Queueing, TaskHead
+from tesferry.v1.task_pb2 import State, TaskLog
+from tesferry_kube import pods
+from tesferry_kube.records import Record
+from tests.planner_cluster.planners import OWN_CLAIM, SPLIT, ending, leftovers, planner, shows
+from tests.support import kubelet
+from tests.support.kube import eventually, quota_message, timestamp
+from tests.support.services import task_of
+
+FULL = quota_message("Pod", "worker-x", 4, 4)
+
+
+def jobs(kube):
+    return {job["metadata"]["name"].removeprefix("worker-") for job in kube.objects("Job")}
+
+
+def backdate(api, task_id):
+    Record.require(api, task_id).update(lambda head: head.status.create_time.FromSeconds(1))
+
+
+def test_tasks_wait_for_a_claim_and_get_one_in_order(kube):
+    kube.quota["PersistentVolumeClaim"] = 1
+    with planner(Storage=OWN_CLAIM) as client:
+        statuses = [client.submit(task_of(id=name)) for name in "cba"]
+        assert [status.state for status in statuses] == [State.QUEUED] * 3
+        assert "exceeded quota: test, requested: persistentvolumeclaims=1" in statuses[2].detail
+        for name in "cba":
+            assert eventually(lambda: jobs(kube)) == {name}
+            client.cancel(name)
+            client.wait(name)
+            client.release(name)
+    assert leftovers(kube) == []
+
+
+def test_only_the_first_few_of_a_line_have_a_job_and_those_are_retried(kube):
+    with planner() as client:
+        client.submit(task_of(id="t0"))
+        kubelet.refuse_pod(kube, "worker-t0", FULL)
+        shows(client, "t0", "the worker waits: exceeded quota")
+        for number in range(1, 7):
+            eventually(lambda: kube.count("patch", "Job"))
+            assert "exceeded quota" in client.submit(task_of(id=f"t{number}")).detail
+        client.submit(task_of(id="other", resources={"cpu_cores": 2}))
+        eventually(lambda: jobs(kube) == {"t0", "t1", "t2", "t3", "other"})
+        kubelet.run_pod(kube, kubelet.create_pod(kube, "worker-t0"))
+        eventually(lambda: "t4" in jobs(kube))
+        assert "t5" not in jobs(kube)
+        assert client.cancel("t6").state == State.CANCELED
+
+
+@pytest.mark.parametrize("kind", ["ConfigMap", "Secret"])
+def test_a_quota_on_the_record_refuses_a_submit_for_now(kube, kind):
+    kube.quota[kind] = 0
+    with planner(embedded=True) as client:
+        with pytest.raises(ClusterError, match="no room for the task's record") as refusal:
+            client.submit(task_of())
+        assert (refusal.value.reason, refusal.value.retryable) == (Reason.REASON_NO_SPACE, True)
+        assert leftovers(kube) == []
+        kube.quota.clear()
+        assert client.submit(task_of()).state == State.QUEUED
+
+
+def test_a_checkpoint_is_stored_though_records_fill_the_quota_on_secrets(kube, api):
+    kube.quota["Secret"] = 1
+    with planner(embedded=True) as client:
+        client.submit(task_of())
+        record = Record.require(api, "task-1")
+        chunks = record.store(Checkpoint(log=TaskLog(system_logs=["saved"])))
+        record.update(lambda head: head.checkpoint.CopyFrom(chunks))
+        assert client.get("task-1").logs[0].system_logs == ["saved"]
+    record.discard(chunks)
+    assert list(kube.objects("Secret")[0]["data"]) == ["chunk"]
+
+
+def wait_for_node(kube):
+    kubelet.leave_unscheduled(kube, kubelet.create_pod(kube, "worker-task-1", seconds_ago=7200))
+    return "Insufficient cpu"
+
+
+def wait_for_quota(kube):
+    kubelet.refuse_pod(kube, "worker-task-1", FULL, seconds_ago=7200)
+    return "exceeded quota"
+
+
+def wait_for_kueue(kube):
+    kube.patch("Job", "worker-task-1", {"spec": {"suspend": True}})
+    return "suspended"
+
+
+@pytest.mark.parametrize("wait", [wait_for_node, wait_for_quota, wait_for_kueue])
+def test_a_wait_outlasts_start_timeout_and_ends_only_at_a_queue_timeout(kube, api, wait):
+    with planner(StartTimeout="1m") as client:
+        client.submit(task_of())
+        backdate(api, "task-1")
+        reason = wait(kube)
+        assert shows(client, "task-1", reason).state == State.QUEUED
+        Record.require(api, "task-1").update(lambda head: head.queueing.timeout.FromSeconds(60))
+        state, logs = ending(client, "task-1")
+    assert state == "SYSTEM_ERROR"
+    assert "within QueueTimeout" in logs
+    assert reason in logs
+
+
+def test_queue_timeout_ends_a_task_that_has_no_job_yet(kube):
+    kube.quota["Job"] = 0
+    with planner(QueueTimeout="0.001s") as client:
+        client.submit(task_of())
+        assert "within QueueTimeout: exceeded quota" in ending(client, "task-1")[1]
+
+
+@pytest.mark.parametrize("wait", [wait_for_node, wait_for_quota])
+def test_start_timeout_still_covers_waiting_in_a_split_config_that_sets_it(kube, wait):
+    with planner(**SPLIT, StartTimeout="1h") as client:
+        client.submit(task_of())
+        reason = wait(kube)
+        logs = ending(client, "task-1")[1]
+    assert "within StartTimeout" in logs
+    assert reason in logs
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_a_pod_that_admission_will_always_refuse_fails_at_once(kube, embedded):
+    with planner(embedded=embedded) as client:
+        client.submit(task_of())
+        kubelet.refuse_pod(kube, "worker-task-1", "failed quota: q: must specify limits.cpu")
+        state, logs = ending(client, "task-1")
+    assert state == "SYSTEM_ERROR"
+    assert "must specify limits.cpu" in logs
+
+
+def starting_pod(reason, scheduled_seconds_ago):
+    status = {
+        "phase": "Pending",
+        "startTime": timestamp(scheduled_seconds_ago),
+        "conditions": [kubelet.condition("PodScheduled", True, scheduled_seconds_ago)],
+        "containerStatuses": [{"name": "worker", "state": {"waiting": {"reason": reason}}}],
+    }
+    return {"metadata": {"creationTimestamp": timestamp(86400)}, "status": status}
+
+
+def test_starting_counts_from_scheduling_and_pull_patience_from_the_first_failure(monkeypatch):
+    clock = pods.StartClock(TaskHead(start_timeout=timedelta(minutes=10), queueing=Queueing()))
+    assert not clock.is_overdue(starting_pod("ContainerCreating", 300), None)
+    assert clock.is_overdue(starting_pod("ContainerCreating", 700), None)
+    assert not clock.is_overdue(starting_pod("ErrImagePull", 300), None)
+    monkeypatch.setattr(pods, "_PULL_PATIENCE", timedelta())
+    assert clock.is_overdue(starting_pod("ImagePullBackOff", 300), None)
