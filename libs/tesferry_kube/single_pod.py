@@ -19,6 +19,9 @@ STAGE_CONTAINER = "stage"
 LAUNCH_VOLUME = "tesferry-launch"
 # The worker's exit code when the task needs no other Pod, though this one will count as failed.
 NO_REPLACEMENT = 10
+# A Pod's containers share these, so a root executor could send the sidecar's logins to any address.
+# Each executor mounts a copy instead, from its launch directory.
+RESOLVER_FILES = ("hosts", "resolv.conf")
 
 # In one Pod these would let an executor see the worker's and the sidecar's processes and files.
 _SHARED_PROCESSES = ("shareProcessNamespace", "hostPID")
@@ -78,7 +81,13 @@ def executor_containers(containers: list[Object]) -> list[Object]:
     for index, container in enumerate(containers):
         resources = container["resources"]
         named = {"cpu", "memory", *resources["requests"], *resources["limits"]}
+        mounted = {mount["mountPath"] for mount in container["volumeMounts"]}
         changes = {
+            "volumeMounts": [
+                {"name": LAUNCH_VOLUME, "mountPath": f"/etc/{name}", "subPath": f"{index}/{name}"}
+                for name in RESOLVER_FILES
+                if f"/etc/{name}" not in mounted
+            ],
             "name": executor_container(index),
             "resources": {"requests": dict.fromkeys(sorted(named), "0")} if index else {},
             # Raw sockets would let it read and forge the traffic of the worker and the sidecar.

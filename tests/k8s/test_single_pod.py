@@ -45,6 +45,19 @@ def test_an_executor_sees_nothing_of_the_worker_the_sidecar_or_the_next_executor
     assert ended.logs[0].logs[0].stderr == ""
 
 
+def test_an_executor_resolves_names_but_cannot_change_how_the_sidecar_does(lab):
+    script = f"""nslookup kubernetes.default.svc.cluster.local || exit
+        echo '# CANARY' | tee -a /etc/hosts /etc/resolv.conf; touch /v/edited; {AWAIT_GO}"""
+    lab.submit(task("resolver", shell(script), volumes=["/v"]), local_config(Layout="single"))
+    name = lab.reach_executor("resolver")["metadata"]["name"]
+    eventually((lab.folder("resolver") / "v/edited").exists)
+    command = ("cat", "/etc/hosts", "/etc/resolv.conf")
+    seen = lab.cluster.kubectl("exec", "-n", TASKS, name, "-c", "transfer", "--", *command).stdout
+    assert ("nameserver" in seen, "CANARY" in seen) == (True, False)
+    (lab.folder("resolver") / "v/go").touch()
+    assert_complete(lab.finish("resolver"))
+
+
 def test_nothing_that_an_executor_writes_advances_its_task(lab):
     forge = """for name in gate lease stdout done exit 1/gate ../1/gate; do
         echo 0 > /.tesferry/$name; done; : > /.tesferry/gate; echo 0 > /dev/termination-log"""

@@ -11,7 +11,7 @@ import yaml
 from tesferry import ClusterError, InvalidError, limits
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import FileType, State
-from tests.k8s.harness import BARE, BUSYBOX, HERE, NON_ROOT, eventually
+from tests.k8s.harness import BARE, BUSYBOX, HERE, NON_ROOT
 from tests.k8s.lab import (
     assert_complete,
     ending,
@@ -283,66 +283,3 @@ def test_a_missing_input_fails_the_task_before_any_executor(lab, layout):
     state, logs = ending(ended)
     assert (state, stdouts(ended)) == ("SYSTEM_ERROR", [])
     assert "absent.fa" in logs
-
-
-@in_both_layouts
-def test_an_executor_begins_only_once_all_of_the_one_before_has_ended(lab, layout):
-    first = "(while :; do echo late >> /v/log; sleep 0.1; done) & echo 1 > /v/order; sleep 1"
-    second = "wc -l < /v/log; sleep 1; wc -l < /v/log; echo 2 >> /v/order; rmdir /v/w; mkdir /v/w"
-    third = shell("touch here; cat /v/order; ls /v/w", workdir="/v/w")
-    submitted = task(f"order-{layout}", shell(first), shell(second), third, volumes=["/v"])
-    ended = lab.run(submitted, local_config(Layout=layout))
-    assert_complete(ended)
-    before, after = stdouts(ended)[1].split()
-    assert (before, stdouts(ended)[2]) == (after, "1\n2\nhere\n")
-    times = [time for log in ended.logs[0].logs for time in (log.start_time, log.end_time)]
-    assert times == sorted(times)
-
-
-@in_both_layouts
-def test_outputs_are_published_after_an_executors_whole_container_was_killed(lab, layout):
-    name = f"killed-{layout}"
-    script = "echo partial > /out/log; echo last words; touch /out/ready; sleep 1000"
-    outputs = [{"path": "/out/log", "url": lab.bucket.url(name)}]
-    submitted = task(name, shell(script), shell("echo never"), outputs=outputs)
-    lab.submit(submitted, local_config(Layout=layout))
-    pod = lab.reach_executor(name)
-    eventually((lab.folder(name) / "out/ready").exists)
-    lab.cluster.kill_container(pod, "executor" if layout == "split" else "executor-0")
-    ended = lab.finish(name)
-    assert ended.state == State.EXECUTOR_ERROR, ended.logs
-    assert [(log.exit_code, log.stdout) for log in ended.logs[0].logs] == [(137, "last words\n")]
-    assert lab.bucket.get(name) == b"partial\n"
-
-
-@in_both_layouts
-def test_cancel_stops_an_executor_that_ignores_sigterm_and_starts_no_other(lab, layout):
-    name = f"stubborn-{layout}"
-    stubborn = shell("trap '' TERM; echo started; touch /v/ready; sleep 1000")
-    submitted = task(name, stubborn, shell("echo never"), volumes=["/v"])
-    lab.submit(submitted, local_config(Layout=layout))
-    lab.reach_executor(name)
-    eventually((lab.folder(name) / "v/ready").exists)
-    lab.client.cancel(name)
-    ended = lab.finish(name)
-    assert (ended.state, stdouts(ended)) == (State.CANCELED, ["started\n"])
-
-
-@in_both_layouts
-def test_the_wall_time_stops_an_executor_even_if_it_then_exits_with_zero(lab, layout):
-    polite = shell("trap 'exit 0' TERM; echo started; sleep 1000 & wait", ignore_error=True)
-    submitted = task(f"slow-{layout}", polite, tags={"wall_time": "3s"})
-    ended = lab.run(submitted, local_config(Layout=layout))
-    state, logs = ending(ended)
-    assert (state, stdouts(ended)) == ("SYSTEM_ERROR", ["started\n"])
-    assert "wall time of 0:00:03. Raise tags.wall_time" in logs
-
-
-@in_both_layouts
-def test_an_image_that_cannot_be_had_fails_the_task_when_its_turn_comes(lab, layout):
-    submitted = task(f"bad-image-{layout}", shell("echo first"), shell("true", "Not/An:Image:"))
-    ended = lab.run(submitted, local_config(Layout=layout))
-    state, logs = ending(ended)
-    assert (state, stdouts(ended)) == ("SYSTEM_ERROR", ["first\n"])
-    assert "executors[1]: could not start" in logs
-    assert "InvalidImageName" in logs

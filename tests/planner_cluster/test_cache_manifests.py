@@ -48,7 +48,7 @@ def test_the_sidecar_mounts_its_teams_part_and_an_executor_its_input(claim, sour
         },
     )
     paths = [mount["mountPath"] for mount in spec["containers"][1]["volumeMounts"]]
-    assert sorted(paths) == ["/.tesferry", "/ref/f", "/samples/f"]
+    assert sorted(paths) == ["/.tesferry", "/etc/hosts", "/etc/resolv.conf", "/ref/f", "/samples/f"]
 
 
 def test_an_executors_own_pod_mounts_what_staging_left_on_its_node():

@@ -59,6 +59,8 @@ def test_only_the_sidecar_gets_the_cloud_role_and_an_executor_only_its_own_mount
     assert containers["executor-1"]["volumeMounts"] == [
         {"name": "workspace", "mountPath": "/v", "subPath": "task-1/v"},
         {"name": "tesferry-launch", "mountPath": "/.tesferry", "subPath": "1"},
+        {"name": "tesferry-launch", "mountPath": "/etc/hosts", "subPath": "1/hosts"},
+        {"name": "tesferry-launch", "mountPath": "/etc/resolv.conf", "subPath": "1/resolv.conf"},
     ]
 
 

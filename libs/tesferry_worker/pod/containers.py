@@ -150,7 +150,9 @@ class ContainerRuntime(ABC):
         if ended.get("reason") not in ("Completed", "Error", "OOMKilled"):
             raise step.refusal(f"could not run: {pods.cause(ended)}.")
         if complaint := launch.complaint(ended):
-            raise step.refusal(f"its stdin, stdout or stderr failed: {quoted(complaint)}.")
+            raise step.refusal(
+                f"its launcher, stdin, stdout or stderr failed: {quoted(complaint)}."
+            )
         if ended["reason"] == "OOMKilled":
             advice = "ran out of memory (OOMKilled). Ask for more with resources.ram_gb."
             task_log.add_system_logs(self._task, [f"{step.field}: {advice}"])

@@ -16,6 +16,7 @@ from tesferry.errors import from_os_error
 from tesferry.files import paths
 from tesferry.files.rooted import Root
 from tesferry_kube.api import Object
+from tesferry_kube.single_pod import RESOLVER_FILES
 from tesferry_worker.runtimes.interface import TAIL_BYTES, Step
 
 _LAUNCHER = Path(sysconfig.get_path("scripts"), "tesferry-launcher")
@@ -28,7 +29,7 @@ class LaunchDirectory:
         self._path = path
 
     def prepare(self, step: Step, *, gated: bool = False) -> None:
-        """With `gated`, the launcher waits for `open_gate`, and obeys the lease."""
+        """`gated` is for a single Pod: the launcher waits for `open_gate`, and obeys the lease."""
         executor = step.executor
         variables = {**executor.env, "TES_WORK_DIR": "/"}
         strings = [
@@ -46,6 +47,8 @@ class LaunchDirectory:
             self._write("command", 0o644, "".join(f"{each}\0" for each in strings).encode())
             for name in empty:
                 self._write(name, 0o666, b"")
+            for name in RESOLVER_FILES if gated else ():
+                self._write(name, 0o644, Path("/etc", name).read_bytes())
 
     def open_gate(self) -> None:
         """Let the command start, once."""

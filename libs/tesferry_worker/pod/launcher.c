@@ -175,5 +175,8 @@ int main(void) {
     }
     // NFS may report a failed write only now.
     for (int each = 0; each < count; each++) checked(close(outputs[each].file), outputs[each].path);
+    // A command that was stopped has no result, even if it exited with 0.
+    errno = ECANCELED;
+    checked(deadline ? -1 : 0, "the worker's lease has lapsed");
     return code;
 }
