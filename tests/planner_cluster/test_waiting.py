@@ -1,6 +1,6 @@
 """Waiting is not failing: quotas, nodes and queue managers, and what can never start."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -22,8 +22,9 @@ def jobs(kube):
     return {job["metadata"]["name"].removeprefix("worker-") for job in kube.objects("Job")}
 
 
-def backdate(api, task_id):
-    Record.require(api, task_id).update(lambda head: head.status.create_time.FromSeconds(1))
+def backdate(api, task_id, hours):
+    then = datetime.now(UTC) - timedelta(hours=hours)
+    Record.require(api, task_id).update(lambda head: head.status.create_time.FromDatetime(then))
 
 
 def test_tasks_wait_for_a_claim_and_get_one_in_order(kube):
@@ -97,12 +98,12 @@ def wait_for_kueue(kube):
 
 @pytest.mark.parametrize("wait", [wait_for_node, wait_for_quota, wait_for_kueue])
 def test_a_wait_outlasts_start_timeout_and_ends_only_at_a_queue_timeout(kube, api, wait):
-    with planner(StartTimeout="1m") as client:
+    with planner(StartTimeout="1m", QueueTimeout="3h") as client:
         client.submit(task_of())
-        backdate(api, "task-1")
+        backdate(api, "task-1", hours=2)
         reason = wait(kube)
         assert shows(client, "task-1", reason).state == State.QUEUED
-        Record.require(api, "task-1").update(lambda head: head.queueing.timeout.FromSeconds(60))
+        backdate(api, "task-1", hours=4)
         state, logs = ending(client, "task-1")
     assert state == "SYSTEM_ERROR"
     assert "within QueueTimeout" in logs
