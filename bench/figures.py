@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Figure:
-    """One row. `values` has a ratio or a measurement per round, and meets `target` from below."""
+    """One row. `values` has a ratio or a measurement per round. `target` is usually a maximum."""
 
     name: str
     values: list
@@ -17,6 +17,7 @@ class Figure:
     unit: str = "x"
     seconds: dict = field(default_factory=dict)
     note: str = ""
+    is_minimum: bool = False
 
     @property
     def median(self):
@@ -24,7 +25,8 @@ class Figure:
 
     def row(self):
         spread = f" ({min(self.values):.3g} to {max(self.values):.3g})" * (len(self.values) > 1)
-        verdict = "met" if self.median <= self.target else "**missed**"
+        is_met = self.median >= self.target if self.is_minimum else self.median <= self.target
+        verdict = "met" if is_met else "**missed**"
         times = [f"{who} {statistics.median(each):.3g} s" for who, each in self.seconds.items()]
         details = ", ".join(filter(None, [*times, self.note]))
         return (
