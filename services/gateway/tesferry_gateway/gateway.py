@@ -39,7 +39,7 @@ class Gateway:
         self.database = Database(settings.database)
         self._runs_tasks = runtime is not None
         self._history = History(self.database)
-        self._polls = PollBatcher(self._history)
+        self._polls = PollBatcher(self.database)
         self._queue = TaskQueue(self.database, settings)
         capacity = (
             Capacity(settings.cores, settings.memory_gb)

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Select, bindparam, delete, exists, func, select
+from sqlalchemy import ColumnElement, Row, Select, delete, exists, func, select
 
 from tesferry import InvalidError, backend_parameters, limits
 from tesferry.v1.failure_pb2 import Reason
@@ -23,7 +23,6 @@ _MOST_TAG_FILTERS = 100
 _DELETED_AT_ONCE = 500
 
 _SUMMARIES = select(tasks.c.number, tasks.c.id, tasks.c.owner, tasks.c.team, tasks.c.state)
-_SUMMARIES_BY_ID = _SUMMARIES.where(tasks.c.id.in_(bindparam("ids", expanding=True)))
 _WHOLE_TASKS = _SUMMARIES.add_columns(
     tasks.c.created_at, requests.c.body.label("request"), logs.c.body.label("log")
 ).select_from(tasks.join(requests).outerjoin(logs))
@@ -71,13 +70,6 @@ class History:
         with self._database.read() as connection:
             row = connection.execute(query).first()
         return _whole(row) if row else None
-
-    def get_minimal(self, task_ids: Collection[str]) -> dict[str, StoredTask]:
-        """Those of the tasks that exist, by id, in one query."""
-        ids = list(filter(could_be_id, task_ids))
-        with self._database.read() as connection:
-            rows = connection.execute(_SUMMARIES_BY_ID, {"ids": ids}).all()
-        return {stored.task.id: stored for stored in map(_minimal, rows)}
 
     def list(
         self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""
