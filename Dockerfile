@@ -8,7 +8,7 @@ ARG BUILDER=python:3.12
 FROM ${BUILDER} AS dependencies
 COPY pyproject.toml constraints.txt /source/
 RUN cd /source \
- && python3 -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+ && python3 -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; extras = project["optional-dependencies"]; print(*project["dependencies"], *extras["azure"], *extras["gcs"], sep="\n")' \
       <pyproject.toml >requirements.txt \
  && python3 -m venv --without-pip /opt/tesferry \
  && python3 -m pip --python /opt/tesferry/bin/python install --quiet --no-cache-dir --no-compile \

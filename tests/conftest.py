@@ -4,13 +4,23 @@ import pytest
 import structlog
 from hypothesis import settings
 
+from tests.support.clouds import azurite_server, gcs_server
 from tests.support.mounts import rclone_mount
 from tests.support.s3 import minio_server, moto_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-AMBIENT = ("AWS_", "TESK_", "FILER_", "TESFERRY_", "HOST_BASE_PATH", "CONTAINER_BASE_PATH", "NETRC")
+AMBIENT = (
+    "AWS_",
+    "AZURE_",
+    "TESK_",
+    "FILER_",
+    "TESFERRY_",
+    "HOST_BASE_PATH",
+    "CONTAINER_BASE_PATH",
+    "NETRC",
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -45,6 +55,18 @@ def moto():
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     with minio_server(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator():
+    with gcs_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with azurite_server(tmp_path_factory.mktemp("azurite")) as server:
         yield server
 
 

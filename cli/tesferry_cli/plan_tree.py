@@ -25,7 +25,7 @@ Entry = TypeVar("Entry", PlannedInput, PlannedOutput)
 _MOST_BRANCHES = 30
 _MOST_FILES = 12
 _MOST_CAUSES = 3
-_PROTOCOLS = {"https": "HTTP", "file": "shared volume"}
+_PROTOCOLS = {"https": "HTTP", "file": "shared volume", "gs": "GCS", "az": "Azure"}
 
 
 def draw_plan(plan: StoragePlan, config: Config) -> Tree:

@@ -13,7 +13,8 @@ from tesferry import limits, team_checks, teams
 from tesferry.documents.schema import Reader, fold, suggest
 from tesferry.errors import InvalidError, failure, quoted
 from tesferry.files import paths
-from tesferry.storage import routes, urls
+from tesferry.storage import clouds, keys, routes, urls
+from tesferry.storage.keys import Entry
 from tesferry.v1.config_pb2 import Config, GenericS3
 from tesferry.v1.failure_pb2 import Reason
 
@@ -58,18 +59,15 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     return config
 
 
-def with_keys(entry: GenericS3) -> GenericS3:
+def with_keys(entry: Entry) -> Entry:
     """The entry with the keys that are valid now, so that they can rotate under a service.
 
-    If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without a
-    `Key` takes `Key` and `Secret` from its entry for the same endpoint and bucket.
+    If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without keys
+    takes those of its entry for the same endpoint and bucket, account and container, or host.
     """
     keyed = copy(entry)
-    if not entry.key and os.path.exists(keys_file := os.environ.get(KEYS_FILE_VARIABLE, "")):
-        for donor in _read(keys_file).generic_s3:
-            is_same = (donor.endpoint, donor.bucket) == (entry.endpoint, entry.bucket)
-            if is_same and not (keyed.key or donor.disabled):
-                keyed.key, keyed.secret = donor.key, donor.secret
+    if not keys.has_keys(entry) and os.path.exists(path := os.environ.get(KEYS_FILE_VARIABLE, "")):
+        keys.lend(_read(path), keyed)
     return keyed
 
 
@@ -149,6 +147,7 @@ def _problems(config: Config) -> Iterator[tuple[str, str]]:
             yield f"GenericS3[{index}]", "has a KmsKeyID, which AES256 cannot use. Remove one."
         if entry.external_id and not entry.role_arn:
             yield f"GenericS3[{index}].ExternalID", "is for a role. Set RoleARN too."
+    yield from clouds.problems(config)
     yield from _range_problems(config)
     yield from _cache_problems(config)
     shared, transfer = config.shared_volume, config.transfer
@@ -173,10 +172,10 @@ def _cache_problems(config: Config) -> Iterator[tuple[str, str]]:
     if not cache.HasField("max_gib"):
         yield "Transfer.Cache.MaxGiB", "is missing. Say how much the cache may hold."
     for index, prefix in enumerate(cache.bind_prefixes):
-        if urls.scheme(prefix) not in ("s3", "http", "https", "file"):
+        if urls.scheme(prefix) not in set(urls.SCHEMES) - {"ftp"}:
             yield (
                 f"Transfer.Cache.BindPrefixes[{index}]",
-                "must start like an S3, HTTP or file URL, such as s3://reference/.",
+                "must start like a URL that can be cached, such as s3://reference/.",
             )
     shared = config.shared_volume.container_base_path
     if shared and paths.contains(paths.normalise(shared), paths.normalise(cache.directory)):

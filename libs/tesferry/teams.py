@@ -36,7 +36,7 @@ RESTRICTIONS = {
     *"Kubernetes.ForbiddenPathPrefixes Kubernetes.RunAsUser".split(),
 }
 ACCESS = {
-    *"GenericS3 SharedVolume Gateway Teams ServesTeam".split(),
+    *"GenericS3 GCS AzureBlob DRS SharedVolume Gateway Teams ServesTeam".split(),
     *"Transfer.MountRoots Transfer.NetrcFile".split(),
     *(
         f"Kubernetes.{key}"

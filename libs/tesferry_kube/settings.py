@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from tesferry.errors import ClusterError, failure
 from tesferry.files import paths
+from tesferry.storage import keys
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 
@@ -24,8 +25,7 @@ def with_defaults(config: Config) -> Config:
     filled.CopyFrom(config)
     filled.ClearField("gateway")  # It may hold the database's password.
     filled.ClearField("teams")
-    for entry in filled.generic_s3:
-        entry.key = entry.secret = ""
+    keys.remove(filled)
     filled.worker.work_dir = paths.normalise(config.worker.work_dir or "/workspaces")
     section = filled.kubernetes
     section.jobs_namespace = section.jobs_namespace or section.namespace

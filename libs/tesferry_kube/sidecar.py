@@ -5,6 +5,7 @@ import json
 from google.protobuf.json_format import MessageToDict
 
 from tesferry.config import KEYS_FILE_VARIABLE
+from tesferry.storage import keys
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry.v1.stored_pb2 import Submission
@@ -26,11 +27,12 @@ _CONFIG_ANNOTATION = "tesferry/transfer-config"
 def frozen_config(config: Config, plan: StoragePlan) -> bytes:
     """The sidecar's config. It keeps the endpoints that the plan's routes were made for."""
     frozen = Config(transfer=config.transfer, shared_volume=config.shared_volume)
-    for entry in config.generic_s3:
-        store = frozen.generic_s3.add()
-        store.CopyFrom(entry)
-        for name in ("key", "secret", "mounted_read", "mounted_write"):
-            store.ClearField(name)
+    for section in ("generic_s3", "gcs", "azure_blob", "drs"):
+        getattr(frozen, section).extend(getattr(config, section))
+    keys.remove(frozen)
+    for store in frozen.generic_s3:
+        store.ClearField("mounted_read")
+        store.ClearField("mounted_write")
     frozen.transfer.workspace_roots[:] = [config.worker.work_dir]
     frozen.transfer.mount_roots[:] = [route.root for route in plan.s3_read_mounts]
     frozen.transfer.mount_roots.extend(route.root for route in plan.s3_write_mounts)

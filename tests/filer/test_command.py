@@ -51,7 +51,7 @@ def test_a_usage_error_exits_with_2(arguments):
         ('{"inputs": [{"path": "/in/a"}]}', "inputs[0]: it has no url"),
         ('{"inputs": [{"path": "a", "content": ""}]}', "must be absolute"),
         ('{"inputs": [{"path": "/a\\u0000", "content": ""}]}', "NUL"),
-        ('{"inputs": [{"path": "/a", "url": "gs://b/k"}]}', "s3, http, https, ftp, file"),
+        ('{"inputs": [{"path": "/a", "url": "swift://b/k"}]}', "s3, http, https, ftp, file"),
         ('{"inputs": [{"path": "/a", "url": "file:///shared2/x"}]}', "not on the shared volume"),
     ],
 )

@@ -43,7 +43,7 @@ def test_a_task_needs_no_executor_and_an_executor_no_image(plan, commands):
 @pytest.mark.parametrize(
     ("url", "complaint"),
     [
-        ("gs://u:CANARY@lab/a", "s3, http, https, ftp, file"),
+        ("swift://u:CANARY@lab/a", "s3, http, https, ftp, file"),
         ("lab/a?CANARY", "neither a URL nor an absolute path"),
         ("s3://", "bucket"),
         ("s3:/lab/a", "bucket"),

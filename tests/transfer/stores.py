@@ -52,6 +52,31 @@ def minio(request, directory):
     return s3_place(request.getfixturevalue("minio"))
 
 
+@contextmanager
+def blob_place(bucket):
+    yield Place(
+        bucket.config(),
+        bucket.url,
+        lambda files: [bucket.put(name, content) for name, content in files.items()],
+        bucket.files,
+    )
+
+
+def gcs(request, directory):
+    return blob_place(request.getfixturevalue("gcs_emulator").new_bucket())
+
+
+def azure(request, directory):
+    return blob_place(request.getfixturevalue("azurite").new_bucket())
+
+
+@contextmanager
+def azure_sas(request, directory):
+    container = request.getfixturevalue("azurite").new_bucket()
+    with blob_place(container) as place:
+        yield Place({}, container.sas_url, place.put, place.files, lists=False)
+
+
 def mount_place(bucket, directory, **settings):
     config = mounted_config(bucket, read=directory, write=directory, **settings)
     config["GenericS3"][0]["MountedRead"] = {"Volume": "results", "Prefix": "results/"}
@@ -112,6 +137,9 @@ def ftp_without_mlsd(request, directory):
 STORES = [
     moto,
     pytest.param(minio, marks=pytest.mark.real),
+    gcs,
+    pytest.param(azure, marks=pytest.mark.real),
+    pytest.param(azure_sas, marks=pytest.mark.real),
     mount,
     direct_mount,
     pytest.param(rclone, marks=pytest.mark.real),

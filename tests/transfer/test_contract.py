@@ -45,7 +45,7 @@ def test_a_directory_is_published_file_by_file(place, ferry, slash):
     files = {name: name.encode() for name in [*AWKWARD, ".hidden", "sub dir/deep/x"]}
     ferry.make({f"/out/{name}": content for name, content in files.items()})
 
-    output = {"path": "/out", "url": place.url("r") + slash, "type": "DIRECTORY"}
+    output = {"path": "/out", "url": place.url("r" + slash), "type": "DIRECTORY"}
     publication = ferry.publish(output).check()
 
     assert place.files() == {f"r/{name}": content for name, content in files.items()}

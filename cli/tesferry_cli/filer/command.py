@@ -44,7 +44,7 @@ _IDLE_TIMEOUT = timedelta(seconds=300)
     metavar="FILE",
     envvar="FILER_CONFIG",
     show_envvar=True,
-    help="A tesferry config, for its GenericS3, Transfer and MissingOutputs keys.",
+    help="A tesferry config, for its stores, Transfer and MissingOutputs.",
 )
 def main(direction: str, data: str, debug: bool, task_root: str | None, config: str | None) -> None:
     """Stage a TESK task's inputs, or publish its outputs, one entry after another.

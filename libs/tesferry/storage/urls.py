@@ -1,15 +1,44 @@
-"""Storage URLs. S3 keys and file paths are literal; HTTP and FTP follow URL rules."""
+"""Storage URLs. Names in buckets and file paths are literal; the others follow URL rules."""
 
 import ipaddress
 import re
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
+from tesferry.errors import StorageError
 from tesferry.files import paths
+from tesferry.v1.failure_pb2 import Reason
 
-SCHEMES = ("s3", "http", "https", "ftp", "file")
+SCHEMES = ("s3", "http", "https", "ftp", "file", "gs", "az", "drs")
+BUCKET_SCHEMES = ("s3", "gs", "az")
 S3_BUCKET = re.compile(r"s3://[a-z0-9_][a-z0-9._-]{0,254}(?:/|\Z)", re.IGNORECASE | re.ASCII)
-_LITERAL = ("s3", "file")
+AZURE_ACCOUNT = "[a-z0-9]{3,24}"
+AZURE_CONTAINER = "[a-z0-9$][a-z0-9-]{2,62}"
+DRS_HOST = "[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
+DRS_PREFIX = "(?:[A-Za-z0-9._-]{1,253}/)?[A-Za-z0-9._-]{1,253}"
+NO_DRS_URL = "names no DRS object. Write drs://host/id or drs://prefix:accession."
+DRS_IS_READ_ONLY = "DRS is read-only. Send the output to a store."
+DRS_HAS_NO_DIRECTORIES = "DRS has no directories. Give each object as its own input."
+
+_BUCKETS = {
+    "s3": (
+        S3_BUCKET,
+        "has no valid bucket name. Write s3://bucket/key, with only letters, digits, `.`, `_` and "
+        "`-` in the bucket.",
+    ),
+    "gs": (
+        re.compile(r"(?i:gs)://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9](?:/|\Z)"),
+        "has no valid bucket name. Write gs://bucket/name, with at least 3 lower-case letters, "
+        "digits, or inner `.`, `_` and `-` in the bucket.",
+    ),
+    "az": (
+        re.compile(rf"(?i:az)://{AZURE_ACCOUNT}/{AZURE_CONTAINER}(?:/|\Z)"),
+        "has no valid account and container. Write az://account/container/blob, where each of the "
+        "first two has at least 3 lower-case letters or digits.",
+    ),
+}
+_DRS = re.compile(rf"(?i:drs)://(?:({DRS_PREFIX}):|({DRS_HOST})/)([^\x00-\x1f]+)")
+_LITERAL = (*BUCKET_SCHEMES, "file")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(?=/)")
 _QUERY = re.compile(r"(?=[?#])")
 
@@ -17,6 +46,14 @@ _QUERY = re.compile(r"(?=[?#])")
 class S3Object(NamedTuple):
     bucket: str
     key: str
+
+
+class DrsObject(NamedTuple):
+    """One of `host` and `prefix` is set, in lower case. `id` is not percent-encoded."""
+
+    host: str
+    prefix: str
+    id: str
 
 
 def scheme(url: str) -> str:
@@ -31,6 +68,44 @@ def s3_object(url: str) -> S3Object:
     """Everything after the bucket and its slash is the key, `#`, `?` and `%` included."""
     bucket, _, key = url[len("s3://") :].partition("/")
     return S3Object(bucket, key)
+
+
+def bucket_problem(url: str) -> str:
+    """What is wrong with the bucket of a URL of one of the BUCKET_SCHEMES, or ""."""
+    pattern, problem = _BUCKETS[scheme(url)]
+    return "" if pattern.match(url) else problem
+
+
+def bucket_object(url: str) -> S3Object:
+    """As `s3_object`, for all BUCKET_SCHEMES. Azure's bucket is `account/container`."""
+    found = s3_object(url)
+    if scheme(url) != "az":
+        return found
+    container, _, name = found.key.partition("/")
+    return S3Object(f"{found.bucket}/{container}", name)
+
+
+def file_key(url: str) -> str:
+    """The key of a file in a bucket. Raises StorageError if the URL can only be a directory."""
+    if names_directory(url):
+        raise StorageError(Reason.REASON_WRONG_KIND, "it names a directory. Name a file.")
+    return bucket_object(url).key
+
+
+def drs_object(url: str) -> DrsObject | None:
+    """A colon marks a compact identifier, whose accession is literal. None for a bad URL."""
+    if not (match := _DRS.fullmatch(url)):
+        return None
+    prefix, host, rest = match.groups("")
+    found = DrsObject(host.lower(), prefix.lower(), unquote(rest) if host else rest)
+    return None if found.id in (".", "..") else found
+
+
+def is_sas_url(url: str) -> bool:
+    """Whether this is an HTTP URL with a shared access signature of Azure's."""
+    query = url.partition("#")[0].partition("?")[2]
+    names = {parameter.partition("=")[0] for parameter in query.split("&")}
+    return {"sv", "sig"} <= names and scheme(url) in ("http", "https")
 
 
 def file_path(url: str) -> str:
@@ -61,7 +136,7 @@ def identity(url: str) -> str:
 def names_directory(url: str) -> bool:
     """Whether the URL can only be a directory: it ends in a slash, or is a whole bucket."""
     kind = scheme(url)
-    if kind == "s3" and not s3_object(url).key:
+    if kind in BUCKET_SCHEMES and not bucket_object(url).key:
         return True
     return (url if kind in _LITERAL else _split_query(url)[0]).endswith("/")
 
@@ -72,7 +147,7 @@ def redact(url: str) -> str:
     if kind == "file":
         return url
     start, slashes, rest = url.partition("://") if kind else ("", "", url)
-    if kind == "s3":
+    if kind in BUCKET_SCHEMES:
         bucket, slash, key = rest.partition("/")
         return f"{start}{slashes}{_without_user(bucket)}{slash}{key}"
     # An unescaped `/`, `?` or `#` in a password hides its `@` from a URL parser.

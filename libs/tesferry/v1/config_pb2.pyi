@@ -240,6 +240,9 @@ class Config(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     VERIFIER_FIELD_NUMBER: _builtins.int
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
+    GCS_FIELD_NUMBER: _builtins.int
+    AZURE_BLOB_FIELD_NUMBER: _builtins.int
+    DRS_FIELD_NUMBER: _builtins.int
     GATEWAY_FIELD_NUMBER: _builtins.int
     TEAMS_FIELD_NUMBER: _builtins.int
     SERVES_TEAM_FIELD_NUMBER: _builtins.int
@@ -276,6 +279,22 @@ class Config(_message.Message):
         """Switches on `file:` URLs and bare paths."""
 
     @_builtins.property
+    def gcs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GcsStore]:
+        """Switches on `gs:` URLs. A bucket selects the entry that names it, else the
+        one that names none.
+        """
+
+    @_builtins.property
+    def azure_blob(self) -> _containers.RepeatedCompositeFieldContainer[Global___AzureStore]:
+        """Switches on `az:` URLs. A container selects the entry of its account that
+        names it, else the one that names none.
+        """
+
+    @_builtins.property
+    def drs(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrsServer]:
+        """The DRS servers that need a token, or that serve compact identifiers."""
+
+    @_builtins.property
     def gateway(self) -> Global___GatewayConfig:
         """The TES server: its database, its queue and its logins."""
 
@@ -293,13 +312,16 @@ class Config(_message.Message):
         transfer: Global___TransferConfig | None = ...,
         verifier: Global___VerifierConfig | None = ...,
         shared_volume: Global___SharedVolume | None = ...,
+        gcs: _abc.Iterable[Global___GcsStore] | None = ...,
+        azure_blob: _abc.Iterable[Global___AzureStore] | None = ...,
+        drs: _abc.Iterable[Global___DrsServer] | None = ...,
         gateway: Global___GatewayConfig | None = ...,
         teams: _abc.Iterable[Global___Team] | None = ...,
         serves_team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "kubernetes", b"kubernetes", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "serves_team", b"serves_team", "shared_volume", b"shared_volume", "teams", b"teams", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["azure_blob", b"azure_blob", "drs", b"drs", "gateway", b"gateway", "gcs", b"gcs", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "serves_team", b"serves_team", "shared_volume", b"shared_volume", "teams", b"teams", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -422,6 +444,180 @@ class GenericS3(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenericS3: _TypeAlias = GenericS3  # noqa: Y015
+
+@_typing.final
+class GcsStore(_message.Message):
+    """Google Cloud Storage, or one bucket of it. Set exactly one of `Credentials`,
+    `CredentialsFile`, `WorkloadIdentity` and `Anonymous`, or none if the keys
+    file has the `Credentials`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUCKET_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FILE_FIELD_NUMBER: _builtins.int
+    WORKLOAD_IDENTITY_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
+    BILLING_PROJECT_FIELD_NUMBER: _builtins.int
+    bucket: _builtins.str
+    """The bucket that this entry serves. When empty, it serves every bucket that
+    no entry names.
+    """
+    endpoint: _builtins.str
+    """Default `https://storage.googleapis.com`."""
+    credentials: _builtins.str
+    """A service account's key, as JSON text."""
+    credentials_file: _builtins.str
+    """A JSON file with a service account's key, a user's login from `gcloud`, or
+    the settings of Workload Identity Federation.
+    """
+    workload_identity: _builtins.bool
+    """Act as the Pod's or the machine's service account, through Google's
+    metadata server.
+    """
+    anonymous: _builtins.bool
+    """Send no credentials, as for a public bucket."""
+    billing_project: _builtins.str
+    """The project that pays for requests to a Requester Pays bucket."""
+    def __init__(
+        self,
+        *,
+        bucket: _builtins.str = ...,
+        endpoint: _builtins.str = ...,
+        credentials: _builtins.str = ...,
+        credentials_file: _builtins.str = ...,
+        workload_identity: _builtins.bool = ...,
+        anonymous: _builtins.bool = ...,
+        billing_project: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anonymous", b"anonymous", "billing_project", b"billing_project", "bucket", b"bucket", "credentials", b"credentials", "credentials_file", b"credentials_file", "endpoint", b"endpoint", "workload_identity", b"workload_identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GcsStore: _TypeAlias = GcsStore  # noqa: Y015
+
+@_typing.final
+class AzureStore(_message.Message):
+    """An Azure storage account, or one container of it. Set exactly one of `Key`,
+    `SAS`, `WorkloadIdentity` and `Anonymous`, or none if the keys file has the
+    `Key` or `SAS`.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCOUNT_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    SAS_FIELD_NUMBER: _builtins.int
+    WORKLOAD_IDENTITY_FIELD_NUMBER: _builtins.int
+    TENANT_ID_FIELD_NUMBER: _builtins.int
+    CLIENT_ID_FIELD_NUMBER: _builtins.int
+    TOKEN_FILE_FIELD_NUMBER: _builtins.int
+    ANONYMOUS_FIELD_NUMBER: _builtins.int
+    IGNORE_DIGESTS_FIELD_NUMBER: _builtins.int
+    account: _builtins.str
+    """The storage account's name. Required."""
+    container: _builtins.str
+    """The container that this entry serves. When empty, it serves every container
+    of the account that no entry names.
+    """
+    endpoint: _builtins.str
+    """The account's URL. Default `https://ACCOUNT.blob.core.windows.net`."""
+    key: _builtins.str
+    """The account's shared key."""
+    sas: _builtins.str
+    """A shared access signature: the query of a SAS URL."""
+    workload_identity: _builtins.bool
+    """Exchange a Kubernetes service account's token with Microsoft Entra ID."""
+    tenant_id: _builtins.str
+    """For `WorkloadIdentity`. Default the variable AZURE_TENANT_ID."""
+    client_id: _builtins.str
+    """For `WorkloadIdentity`. Default the variable AZURE_CLIENT_ID."""
+    token_file: _builtins.str
+    """For `WorkloadIdentity`. Default the variable AZURE_FEDERATED_TOKEN_FILE."""
+    anonymous: _builtins.bool
+    """Send no credentials, as for a public container."""
+    @_builtins.property
+    def ignore_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
+        """With `checksum`, downloads are not checked against a blob's Content-MD5."""
+
+    def __init__(
+        self,
+        *,
+        account: _builtins.str = ...,
+        container: _builtins.str = ...,
+        endpoint: _builtins.str = ...,
+        key: _builtins.str = ...,
+        sas: _builtins.str = ...,
+        workload_identity: _builtins.bool = ...,
+        tenant_id: _builtins.str = ...,
+        client_id: _builtins.str = ...,
+        token_file: _builtins.str = ...,
+        anonymous: _builtins.bool = ...,
+        ignore_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "anonymous", b"anonymous", "client_id", b"client_id", "container", b"container", "endpoint", b"endpoint", "ignore_digests", b"ignore_digests", "key", b"key", "sas", b"sas", "tenant_id", b"tenant_id", "token_file", b"token_file", "workload_identity", b"workload_identity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AzureStore: _TypeAlias = AzureStore  # noqa: Y015
+
+@_typing.final
+class DrsServer(_message.Message):
+    """A server of the GA4GH Data Repository Service."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    KEEP_PREFIX_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    TOKEN_FILE_FIELD_NUMBER: _builtins.int
+    IGNORE_DIGESTS_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The host of its `drs://HOST/ID` URLs. Required."""
+    endpoint: _builtins.str
+    """The URL that `/ga4gh/drs/v1` follows. Default `https://HOST`."""
+    keep_prefix: _builtins.bool
+    """Ask for the id `PREFIX/ACCESSION`, and not for the accession alone."""
+    token: _builtins.str
+    """A bearer token, which is sent to this server alone."""
+    token_file: _builtins.str
+    """A file with the token, which is read again for each request."""
+    @_builtins.property
+    def prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The prefixes of the compact identifiers, `drs://PREFIX:ACCESSION`, that it serves."""
+
+    @_builtins.property
+    def ignore_digests(self) -> _containers.RepeatedScalarFieldContainer[Global___DigestKind.ValueType]:
+        """With `checksum`, downloads are not checked against the object's checksum."""
+
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        endpoint: _builtins.str = ...,
+        prefixes: _abc.Iterable[_builtins.str] | None = ...,
+        keep_prefix: _builtins.bool = ...,
+        token: _builtins.str = ...,
+        token_file: _builtins.str = ...,
+        ignore_digests: _abc.Iterable[Global___DigestKind.ValueType] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "host", b"host", "ignore_digests", b"ignore_digests", "keep_prefix", b"keep_prefix", "prefixes", b"prefixes", "token", b"token", "token_file", b"token_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrsServer: _TypeAlias = DrsServer  # noqa: Y015
 
 @_typing.final
 class MountedRead(_message.Message):
@@ -1237,6 +1433,9 @@ class Team(_message.Message):
     MEMBERS_SEE_TASKS_FIELD_NUMBER: _builtins.int
     MAX_ACTIVE_FIELD_NUMBER: _builtins.int
     GENERIC_S3_FIELD_NUMBER: _builtins.int
+    GCS_FIELD_NUMBER: _builtins.int
+    AZURE_BLOB_FIELD_NUMBER: _builtins.int
+    DRS_FIELD_NUMBER: _builtins.int
     MISSING_OUTPUTS_FIELD_NUMBER: _builtins.int
     SHARED_VOLUME_FIELD_NUMBER: _builtins.int
     TRANSFER_FIELD_NUMBER: _builtins.int
@@ -1265,6 +1464,22 @@ class Team(_message.Message):
         """
 
     @_builtins.property
+    def gcs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GcsStore]:
+        """The team's buckets in Google Cloud Storage. `WorkloadIdentity` works only in
+        the team's own Pods.
+        """
+
+    @_builtins.property
+    def azure_blob(self) -> _containers.RepeatedCompositeFieldContainer[Global___AzureStore]:
+        """The team's Azure accounts. Outside its own Pods, `WorkloadIdentity` needs
+        `TenantID`, `ClientID` and `TokenFile`.
+        """
+
+    @_builtins.property
+    def drs(self) -> _containers.RepeatedCompositeFieldContainer[Global___DrsServer]:
+        """The team's DRS servers and its tokens for them."""
+
+    @_builtins.property
     def shared_volume(self) -> Global___SharedVolume:
         """The team's volume behind `file:` URLs, which are off without it."""
 
@@ -1285,6 +1500,9 @@ class Team(_message.Message):
         members_see_tasks: _builtins.bool = ...,
         max_active: _builtins.int | None = ...,
         generic_s3: _abc.Iterable[Global___GenericS3] | None = ...,
+        gcs: _abc.Iterable[Global___GcsStore] | None = ...,
+        azure_blob: _abc.Iterable[Global___AzureStore] | None = ...,
+        drs: _abc.Iterable[Global___DrsServer] | None = ...,
         missing_outputs: Global___MissingOutputs.ValueType = ...,
         shared_volume: Global___SharedVolume | None = ...,
         transfer: Global___TeamTransfer | None = ...,
@@ -1292,7 +1510,7 @@ class Team(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_active", b"_max_active", "kubernetes", b"kubernetes", "max_active", b"max_active", "shared_volume", b"shared_volume", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_active", b"_max_active", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "max_active", b"max_active", "members_see_tasks", b"members_see_tasks", "missing_outputs", b"missing_outputs", "name", b"name", "oidc_groups", b"oidc_groups", "oidc_issuer", b"oidc_issuer", "shared_volume", b"shared_volume", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_active", b"_max_active", "azure_blob", b"azure_blob", "drs", b"drs", "gcs", b"gcs", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "max_active", b"max_active", "members_see_tasks", b"members_see_tasks", "missing_outputs", b"missing_outputs", "name", b"name", "oidc_groups", b"oidc_groups", "oidc_issuer", b"oidc_issuer", "shared_volume", b"shared_volume", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_active: _TypeAlias = _typing.Literal["max_active"]  # noqa: Y015
     _WhichOneofArgType__max_active: _TypeAlias = _typing.Literal["_max_active", b"_max_active"]  # noqa: Y015

@@ -110,6 +110,12 @@ class _RouteEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Route.ValueType
     """Through FTP."""
     ROUTE_FILE: _Route.ValueType  # 7
     """Through the shared volume."""
+    ROUTE_GCS: _Route.ValueType  # 8
+    """Through Google Cloud Storage's API."""
+    ROUTE_AZURE: _Route.ValueType  # 9
+    """Through Azure Blob Storage's API."""
+    ROUTE_DRS: _Route.ValueType  # 10
+    """From where a DRS server said that it is."""
 
 class Route(_Route, metaclass=_RouteEnumTypeWrapper):
     """The ways that a file can go."""
@@ -130,6 +136,12 @@ ROUTE_FTP: Route.ValueType  # 6
 """Through FTP."""
 ROUTE_FILE: Route.ValueType  # 7
 """Through the shared volume."""
+ROUTE_GCS: Route.ValueType  # 8
+"""Through Google Cloud Storage's API."""
+ROUTE_AZURE: Route.ValueType  # 9
+"""Through Azure Blob Storage's API."""
+ROUTE_DRS: Route.ValueType  # 10
+"""From where a DRS server said that it is."""
 Global___Route: _TypeAlias = Route  # noqa: Y015
 
 @_typing.final

@@ -71,7 +71,8 @@ def test_toil_gets_only_the_service_info_that_old_py_tes_knows(serve):
     buckets = [{"Bucket": "lab"}, {"Bucket": "off", "Disabled": True}]
     tes = serve({"GenericS3": buckets}).caller("ada")
     info = tes.call("GET", "/service-info")
-    assert info["storage"] == ["file:///shared", "s3://lab", "ftp://", "http://", "https://"]
+    always = ["drs://", "ftp://", "http://", "https://"]
+    assert info["storage"] == ["file:///shared", "s3://lab", *always]
     assert info["tesResources_backend_parameters"] == ["missing_outputs"]
     assert tes.call("GET", "/tasks/service-info") == info
     older = {"name": info["name"], "doc": info["description"], "storage": info["storage"]}

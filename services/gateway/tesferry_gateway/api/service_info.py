@@ -6,6 +6,7 @@ from importlib.resources import files
 import yaml
 
 from tesferry import backend_parameters
+from tesferry.storage import clouds
 from tesferry.v1.config_pb2 import Config
 from tesferry_gateway.api.views import Document
 
@@ -37,6 +38,7 @@ def openapi_document() -> Document:
 def _storage(config: Config) -> list[str]:
     """Toil takes each entry as a prefix of the URLs that it may use."""
     prefixes = {f"s3://{entry.bucket}" for entry in config.generic_s3 if not entry.disabled}
+    prefixes |= clouds.url_prefixes(config)
     if shared := config.shared_volume.host_base_path:
         prefixes.add(f"file://{shared}")
-    return [*sorted(prefixes), "ftp://", "http://", "https://"]
+    return [*sorted(prefixes), "drs://", "ftp://", "http://", "https://"]

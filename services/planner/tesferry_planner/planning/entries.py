@@ -13,7 +13,13 @@ from tesferry.v1.plan_pb2 import PlannedInput, PlannedOutput, StoragePlan
 from tesferry.v1.task_pb2 import DIRECTORY, FILE, FILE_TYPE_UNSPECIFIED, Input, Output, Task
 from tesferry_planner.planning.locations import check_url, container_path
 
-HTTP_SCHEMES = ("http", "https")
+_HTTP_HAS_NO_DIRECTORIES = "HTTP cannot list a directory. Give each file as its own input."
+# The schemes that give only files, and what a directory input is told.
+_FILES_ONLY = {
+    "http": _HTTP_HAS_NO_DIRECTORIES,
+    "https": _HTTP_HAS_NO_DIRECTORIES,
+    "drs": urls.DRS_HAS_NO_DIRECTORIES,
+}
 
 
 def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: Findings) -> None:
@@ -40,8 +46,8 @@ def plan_inputs(task: Task, shared: SharedVolume, plan: StoragePlan, findings: F
 
 
 def is_file(entry: PlannedInput) -> bool:
-    """Inline content and HTTP give files. With any other source, only staging tells for sure."""
-    return entry.HasField("content") or urls.scheme(entry.url) in HTTP_SCHEMES
+    """Inline content, HTTP and DRS give files. With any other source, only staging can tell."""
+    return entry.HasField("content") or urls.scheme(entry.url) in _FILES_ONLY
 
 
 def is_declared_directory(entry: PlannedInput) -> bool:
@@ -89,10 +95,8 @@ def _input(index: int, given: Input, shared: SharedVolume, findings: Findings) -
             )
         return PlannedInput(index=index, path=path, content=content, type=given.type)
     check_url(f"{field}.url", url, shared, findings, is_input=True)
-    if given.type == DIRECTORY and urls.scheme(url) in HTTP_SCHEMES:
-        findings.refuse(
-            f"{field}.type", "HTTP cannot list a directory. Give each file as its own input."
-        )
+    if given.type == DIRECTORY and (complaint := _FILES_ONLY.get(urls.scheme(url))):
+        findings.refuse(f"{field}.type", complaint)
     return PlannedInput(index=index, path=path, url=url, type=given.type)
 
 

@@ -53,13 +53,12 @@ def check_url(
         complaint = "holds a NUL. Remove it."
     elif scheme == "file":
         complaint = _file_complaint(urls.file_path(url), shared, is_input)
-    elif scheme != "s3":
+    elif scheme in urls.BUCKET_SCHEMES:
+        complaint = urls.bucket_problem(url)
+    elif scheme == "drs":
+        complaint = _drs_complaint(url, is_input)
+    else:
         complaint = _server_complaint(url, scheme)
-    elif not urls.S3_BUCKET.match(url):
-        complaint = (
-            "has no valid bucket name. Write s3://bucket/key, with only letters, digits, `.`, `_` "
-            "and `-` in the bucket."
-        )
     if complaint:
         findings.refuse(field, complaint)
 
@@ -80,6 +79,12 @@ def _file_complaint(path: str, shared: SharedVolume, is_input: bool) -> str:
     if any(paths.contains(base, paths.normalise(spelling)) for spelling in spellings):
         return ""
     return f"{quoted(path)} is outside the shared volume. Use a path below {quoted(base)}."
+
+
+def _drs_complaint(url: str, is_input: bool) -> str:
+    if not is_input:
+        return urls.DRS_IS_READ_ONLY
+    return "" if urls.drs_object(url) else urls.NO_DRS_URL
 
 
 def _server_complaint(url: str, scheme: str) -> str:

@@ -22,6 +22,8 @@ _SIGNATURES = {
     "signature": "expires awsaccesskeyid googleaccessid key-pair-id policy x-amz-security-token",
     "sig": "se sip sp spr sr srt ss st sv si ske skoid sks skt sktid skv",
 }
+_BUCKET_ROUTES = (Route.ROUTE_S3, Route.ROUTE_GCS, Route.ROUTE_AZURE)
+_WEB_ROUTES = (Route.ROUTE_HTTP, Route.ROUTE_DRS)
 # Many web servers make an ETag of a file's size and its time in whole seconds.
 _ETAG_STEP_NS = 2 * 10**9
 
@@ -86,7 +88,7 @@ def _name(url: str) -> str:
 
 def _location(route: Route.ValueType, answered: str) -> str:
     """An ETag means something only at the URL that gave it, which a redirect may change."""
-    if route != Route.ROUTE_HTTP:
+    if route not in _WEB_ROUTES:
         return answered
     names = {each.partition("=")[0].lower() for each in urlsplit(answered).query.split("&")}
     return answered.partition("?")[0] if names & _SIGNATURES.keys() else answered
@@ -94,10 +96,10 @@ def _location(route: Route.ValueType, answered: str) -> str:
 
 def _strong_etag(route: Route.ValueType, download: Download) -> str:
     """Never a date, as in FTP or Last-Modified: a writer can set that."""
-    if route == Route.ROUTE_S3:
+    if route in _BUCKET_ROUTES:
         return "" if download.version.startswith("W/") else download.version
     is_settled = time.time_ns() - (download.mtime_ns or 0) > _ETAG_STEP_NS
-    is_etag = route == Route.ROUTE_HTTP and download.version.startswith('"')
+    is_etag = route in _WEB_ROUTES and download.version.startswith('"')
     return download.version if is_etag and is_settled else ""
 
 

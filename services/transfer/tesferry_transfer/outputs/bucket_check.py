@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from tesferry.errors import StorageError, describe, failure, quoted
 from tesferry.storage import urls
 from tesferry.v1.config_pb2 import OutputCheck
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedOutput, StoragePlan
 from tesferry.v1.transfer_pb2 import FileResult, Route
 from tesferry_transfer.stores.selection import Stores
 
 _MOST_BUCKETS = 32
+_ROUTES = {"s3": Route.ROUTE_S3, "gs": Route.ROUTE_GCS}
 
 
 def check_output_buckets(
@@ -17,24 +19,41 @@ def check_output_buckets(
 ) -> Iterator[FileResult]:
     """A warning or a failure for each bucket that the API cannot use. Each is asked once.
 
-    A store that is down may be back in time, so that is never more than a warning.
+    A store that is down may be back in time, so that is never more than a warning. One that the
+    config or the installation lacks is always a failure.
     """
     if policy == OutputCheck.OUTPUT_CHECK_SKIP:
         return
-    first: dict[str, PlannedOutput] = {}
-    for output in plan.outputs:
-        is_s3 = len(first) < _MOST_BUCKETS and urls.S3_BUCKET.match(output.url)
-        if is_s3 and not stores.is_written_to_mount(output.url):
-            first.setdefault(urls.s3_object(output.url).bucket, output)
-    for bucket, output in first.items():
+    for bucket, output in _first_outputs(plan, stores).items():
         try:
-            stores.s3(bucket).check_bucket()
+            if urls.is_sas_url(output.url):
+                stores.for_output(output.url)  # Its signature may allow nothing but the write.
+            else:
+                stores.bucket(output.url).check_bucket()
         except StorageError as error:
-            message = f"nothing can be published to {quoted(f's3://{bucket}')} now: {error}"
+            message = f"nothing can be published to {quoted(bucket)} now: {error}"
             problem = failure(error.reason, message, field=f"outputs[{output.index}].url")
-            if policy == OutputCheck.OUTPUT_CHECK_FAIL and not error.retryable:
-                yield FileResult(url=output.url, route=Route.ROUTE_S3, failure=problem)
+            is_wanted = policy == OutputCheck.OUTPUT_CHECK_FAIL and not error.retryable
+            if is_wanted or error.reason == Reason.REASON_NOT_CONFIGURED:
+                route = _ROUTES.get(urls.scheme(bucket), Route.ROUTE_AZURE)
+                yield FileResult(url=urls.redact(output.url), route=route, failure=problem)
             else:
                 yield FileResult(warning=describe(problem))
             if error.retryable:
                 return  # The others would take as long to say the same.
+
+
+def _first_outputs(plan: StoragePlan, stores: Stores) -> dict[str, PlannedOutput]:
+    """By the bucket's URL. One SAS URL stands for all."""
+    first: dict[str, PlannedOutput] = {}
+    has_sas = False
+    for output in plan.outputs:
+        url, scheme = output.url, urls.scheme(output.url)
+        if len(first) == _MOST_BUCKETS:
+            break
+        if scheme in urls.BUCKET_SCHEMES:
+            if not (urls.bucket_problem(url) or stores.is_written_to_mount(url)):
+                first.setdefault(f"{scheme}://{urls.bucket_object(url).bucket}", output)
+        elif not has_sas and (has_sas := urls.is_sas_url(url)):
+            first[urls.redact(url)] = output
+    return first

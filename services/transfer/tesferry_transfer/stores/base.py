@@ -22,6 +22,9 @@ from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.stores.checksums import ExpectedDigest
 
+# How long a look at an output's bucket may keep a task's inputs waiting.
+CHECK_SECONDS = 5
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:

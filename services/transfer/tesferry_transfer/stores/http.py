@@ -1,9 +1,8 @@
 """HTTP and HTTPS as a store: GET and PUT of single files."""
 
 import base64
-import os
 import string
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from urllib.parse import quote, urljoin
@@ -18,7 +17,7 @@ from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Page, Span, Store
 from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.client import CallClient
-from tesferry_transfer.stores.curl.request import Origin, Request, Stream
+from tesferry_transfer.stores.curl.request import Origin, Request, Stream, https_ca_file
 from tesferry_transfer.stores.curl.response import Response
 from tesferry_transfer.stores.locators import Locator
 from tesferry_transfer.stores.logins import Logins
@@ -40,7 +39,7 @@ class HttpStore(Store):
         self._check_for_proxy = cache(guard.check_for_proxy)
         self._digests = DigestPolicy(ignored_digests, "Transfer.IgnoreHTTPDigests", is_s3=False)
         self._logins = Logins()
-        self._ca_file = os.environ.get("REQUESTS_CA_BUNDLE") or None
+        self._ca_file = https_ca_file()
 
     def list(self, url: str, cursor: str = "") -> Page:
         raise StorageError(
@@ -54,9 +53,11 @@ class HttpStore(Store):
             return FileInfo(download.size, download.version, download.mtime_ns)
 
     @contextmanager
-    def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
+    def read(
+        self, url: str, span: Span | None = None, login: Mapping[str, str] = {}
+    ) -> Iterator[Download]:
         def get(encoding: str, **more: str) -> AbstractContextManager[Response]:
-            return self._request("GET", url, {"accept-encoding": encoding, **more})
+            return self.request("GET", url, {"accept-encoding": encoding, **more}, login=login)
 
         if span:
             headers = {"range": f"bytes={span.start}-{span.end - 1}", "if-range": span.version}
@@ -71,7 +72,7 @@ class HttpStore(Store):
             yield download
 
     def write(self, url: str, source: Source) -> None:
-        with self._request("PUT", url, {}, Stream(source.chunks, source.size)) as response:
+        with self.request("PUT", url, {}, Stream(source.chunks, source.size)) as response:
             response.body(CHUNK)
             if response.bytes_sent < source.size:
                 raise response.error(" before it had the whole file", Reason.REASON_REJECTED)
@@ -80,17 +81,25 @@ class HttpStore(Store):
         """HTTP has no directories."""
 
     @contextmanager
-    def _request(
-        self, method: str, url: str, headers: dict[str, str], body: Stream | None = None
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        body: Stream | None = None,
+        login: Mapping[str, str] = {},
     ) -> Iterator[Response]:
-        """A 2xx response, after any redirects. Cookies last from one hop to the next, no longer."""
+        """A 2xx response, after any redirects. Cookies last from one hop to the next, no longer.
+
+        The headers in `login` go only to the URL's own scheme, host and port.
+        """
         first = hop = Locator.of(url)
         cookies: list[str] = []
         for _ in range(_MOST_REDIRECTS + 1):
-            origin = Origin(hop.server.scheme, hop.authority, self._ca_file)
-            if self._client.pool.proxy_for(origin):
-                self._check_for_proxy(hop.server.host)
+            origin = self.checked_origin(hop)
             sent = headers | self._authorization(hop, first)
+            if hop.server == first.server:
+                sent |= login
             request = Request(origin, method, _sendable(hop.target), sent, body, cookies)
             with self._client.send(request) as response:
                 if 200 <= response.status < 300:
@@ -100,6 +109,12 @@ class HttpStore(Store):
                     raise response.error()
                 hop = _redirected(hop, response)
         raise response.error(f" after {_MOST_REDIRECTS} redirects")
+
+    def checked_origin(self, hop: Locator) -> Origin:
+        origin = Origin(hop.server.scheme, hop.authority, self._ca_file)
+        if self._client.pool.proxy_for(origin):
+            self._check_for_proxy(hop.server.host)
+        return origin
 
     def _authorization(self, hop: Locator, first: Locator) -> dict[str, str]:
         if hop.server == first.server:

@@ -1,6 +1,7 @@
 """Chooses the store for a URL: a mounted route of the plan if one applies, else by scheme."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from tesferry.errors import StorageError
 from tesferry.files.rooted import Root
@@ -10,9 +11,11 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.capacity import Capacity
+from tesferry_transfer.stores import clouds
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
 from tesferry_transfer.stores.curl.client import CallClient, ConnectionPool
+from tesferry_transfer.stores.drs.store import DrsStore
 from tesferry_transfer.stores.ftp.store import FtpStore
 from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.mount import MountStore
@@ -22,6 +25,9 @@ from tesferry_transfer.stores.s3.store import S3Store
 from tesferry_transfer.stores.s3.upload import Uploader
 from tesferry_transfer.stores.shared import SharedStore
 
+if TYPE_CHECKING:
+    from tesferry_transfer.stores.blobs.store import BlobStore
+
 
 class Backends:
     """Makes stores from the service's own config, and holds what outlives a call."""
@@ -30,21 +36,35 @@ class Backends:
         self.config = config
         self._endpoints = Endpoints()
         self._guard = Guard(config.transfer.allow_hosts, config.transfer.deny_hosts)
-        self._s3_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency)
+        self._bucket_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency)
         self._http_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency, self._guard)
 
     def s3(self, name: str, call: Call) -> S3Store:
         entry = routes.s3_entry(self.config, name) or GenericS3()
-        client = CallClient(self._s3_pool, call.cancel, call.retrier)
+        client = CallClient(self._bucket_pool, call.cancel, call.retrier)
         bucket = Bucket(name, entry, self._endpoints, client, call.cancel)
         uploader = Uploader(bucket, call.retrier, call.parts, call.warnings.append)
         return S3Store(bucket, uploader, call.retrier)
 
-    def by_scheme(self, scheme: str, call: Call) -> Store:
+    def blobs(self, scheme: str, name: str, call: Call) -> "BlobStore":
+        client = CallClient(self._bucket_pool, call.cancel, call.retrier)
+        make = clouds.gcs_bucket if scheme == "gs" else clouds.azure_container
+        return make(self.config, name, client, call)
+
+    def sas(self, call: Call) -> Store:
+        client = CallClient(self._http_pool, call.cancel, call.retrier)
+        return clouds.sas_store(client, self._guard, call)
+
+    def http(self, call: Call) -> HttpStore:
+        client = CallClient(self._http_pool, call.cancel, call.retrier)
+        return HttpStore(client, self._guard, self.config.transfer.ignore_http_digests)
+
+    def by_scheme(self, scheme: str, call: Call, store_for: Callable[[str], Store]) -> Store:
         match scheme:
             case "http" | "https":
-                client = CallClient(self._http_pool, call.cancel, call.retrier)
-                return HttpStore(client, self._guard, self.config.transfer.ignore_http_digests)
+                return self.http(call)
+            case "drs":
+                return DrsStore(self.config, self.http(call), store_for)
             case "ftp":
                 return FtpStore(self._guard, call.cancel, call.retrier, call.capacity.idle_timeout)
             case "file":
@@ -55,7 +75,7 @@ class Backends:
         )
 
     def close(self) -> None:
-        self._s3_pool.close()
+        self._bucket_pool.close()
         self._http_pool.close()
 
 
@@ -77,28 +97,38 @@ class Stores:
         return store, store.spelling_of(url) if isinstance(store, SharedStore) else url
 
     def for_output(self, url: str) -> Store:
+        if urls.is_sas_url(url):
+            return self._call.open_once("sas", lambda: self._backends.sas(self._call))
         return self._choose(url, self._write_mounts)
 
+    def bucket(self, url: str) -> "S3Store | BlobStore":
+        """The API of the bucket in a URL of one of the BUCKET_SCHEMES."""
+        if problem := urls.bucket_problem(url):
+            raise StorageError(Reason.REASON_INVALID_TASK, f"it {problem}")
+        scheme, name, call = urls.scheme(url), urls.bucket_object(url).bucket, self._call
+        if scheme == "s3":
+            return call.open_once((scheme, name), lambda: self._backends.s3(name, call))
+        return call.open_once((scheme, name), lambda: self._backends.blobs(scheme, name, call))
+
     def is_written_to_mount(self, url: str) -> bool:
-        return self._route(urls.s3_object(url), self._write_mounts) is not None
+        return self._route(url, self._write_mounts) is not None
 
     def _route(
-        self, target: urls.S3Object, mounts: Sequence[S3ReadMount | S3WriteMount]
+        self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount]
     ) -> S3ReadMount | S3WriteMount | None:
-        endpoint = routes.endpoint_of(self._backends.config, target.bucket) if mounts else ""
+        if not (mounts and urls.S3_BUCKET.match(url)):
+            return None
+        target = urls.s3_object(url)
+        endpoint = routes.endpoint_of(self._backends.config, target.bucket)
         return routes.find_route(mounts, endpoint, target)
 
-    def _choose(self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount]) -> Store:
+    def _choose(self, url: str, mounts: Sequence[S3ReadMount | S3WriteMount] = ()) -> Store:
         scheme = urls.scheme(url)
         call = self._call
-        if scheme != "s3":
-            return call.open_once(scheme, lambda: self._backends.by_scheme(scheme, call))
-        if not urls.S3_BUCKET.match(url):
-            raise StorageError(
-                Reason.REASON_INVALID_TASK, "it has no valid bucket name. Write s3://bucket/key."
-            )
-        target = urls.s3_object(url)
-        if mount := self._route(target, mounts):
+        if scheme not in urls.BUCKET_SCHEMES:
+            by_scheme = self._backends.by_scheme
+            return call.open_once(scheme, lambda: by_scheme(scheme, call, self._choose))
+        if mount := self._route(url, mounts):
             return call.open_once(
                 (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),
                 lambda: MountStore(
@@ -109,10 +139,7 @@ class Stores:
                     self._size_in_bucket,
                 ),
             )
-        return self.s3(target.bucket)
-
-    def s3(self, bucket: str) -> S3Store:
-        return self._call.open_once(("s3", bucket), lambda: self._backends.s3(bucket, self._call))
+        return self.bucket(url)
 
     def _size_in_bucket(self, url: str) -> int | None:
-        return self.s3(urls.s3_object(url).bucket).stat(url).size
+        return self.bucket(url).stat(url).size

@@ -1,1 +1,1 @@
-"""HTTP requests through libcurl, for the S3 and HTTP stores."""
+"""HTTP requests through libcurl, for every store that speaks HTTP."""

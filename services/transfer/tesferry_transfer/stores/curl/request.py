@@ -1,5 +1,6 @@
 """What a store asks libcurl to send."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,10 @@ class Origin(NamedTuple):
     scheme: str
     authority: str
     ca_file: str | None = None
+
+
+def https_ca_file() -> str | None:
+    return os.environ.get("REQUESTS_CA_BUNDLE") or None
 
 
 class Stream(NamedTuple):

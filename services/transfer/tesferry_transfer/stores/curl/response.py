@@ -17,6 +17,7 @@ from tesferry_transfer.stores.curl.request import Request
 
 _CANCEL_CHECK_SECONDS = 0.05
 _SLOWEST_BYTES_PER_SECOND = 100
+_GREATEST_SKEW_SECONDS = 15 * 60
 _BLANK_LINES = (b"\r\n", b"\n")
 # Of any other header that is repeated, the last counts.
 _LIST_HEADERS = {"repr-digest", "content-digest", "digest", "x-goog-hash", "warning"}
@@ -72,6 +73,10 @@ class Response:
             if parsed := parsedate_tz(self.header(name)):
                 return mktime_tz(parsed)
         return None
+
+    def shows_clock_skew(self) -> bool:
+        """Whether the server's clock is so far from this machine's that signatures fail."""
+        return abs((self.time("date") or time.time()) - time.time()) > _GREATEST_SKEW_SECONDS
 
     def last_modified_ns(self) -> int | None:
         seconds = self.time("last-modified")

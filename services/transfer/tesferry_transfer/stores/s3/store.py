@@ -15,14 +15,13 @@ from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores import checksums, get_responses
-from tesferry_transfer.stores.base import Download, Page, Span, Store
+from tesferry_transfer.stores.base import CHECK_SECONDS, Download, Page, Span, Store
 from tesferry_transfer.stores.curl.response import Response
-from tesferry_transfer.stores.s3 import metadata, refusals
+from tesferry_transfer.stores.key_listing import Lister
+from tesferry_transfer.stores.s3 import listing, metadata, refusals
 from tesferry_transfer.stores.s3.bucket import Bucket
-from tesferry_transfer.stores.s3.listing import Lister
 from tesferry_transfer.stores.s3.upload import Uploader
 
-_CHECK_SECONDS = 5
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
 
@@ -34,7 +33,7 @@ class S3Store(Store):
         self._bucket = bucket
         self._uploader = uploader
         self._retrier = retrier
-        self._lister = Lister(bucket)
+        self._lister = Lister(partial(listing.list_keys, bucket), listing.forbids_listing)
         self._digests = checksums.DigestPolicy(
             bucket.entry.ignore_digests, "IgnoreDigests of the bucket's GenericS3 entry", is_s3=True
         )
@@ -43,7 +42,7 @@ class S3Store(Store):
         return self._lister.page(urls.s3_object(url).key, cursor)
 
     def stat(self, url: str) -> FileInfo:
-        key = _file_key(url)
+        key = urls.file_key(url)
         with self._bucket.request("HEAD", key) as response:
             if not (response.header("etag") or _has_s3_headers(response)):
                 raise refusals.not_s3(response)
@@ -56,11 +55,11 @@ class S3Store(Store):
             )
 
     def read(self, url: str, span: Span | None = None) -> AbstractContextManager[Download]:
-        key = _file_key(url)
+        key = urls.file_key(url)
         return self._read_span(key, span) if span else self._read_whole(key)
 
     def write(self, url: str, source: Source) -> None:
-        self._uploader.write(_file_key(url), source)
+        self._uploader.write(urls.file_key(url), source)
 
     def make_directory(self, url: str) -> None:
         if key := urls.s3_object(url).key:
@@ -69,7 +68,7 @@ class S3Store(Store):
     def check_bucket(self) -> None:
         """Raise if the bucket cannot be used. A 403 shows nothing: writing may still be allowed."""
         try:
-            with self._bucket.request("HEAD", "", timeout=_CHECK_SECONDS, expect_refusal=True):
+            with self._bucket.request("HEAD", "", timeout=CHECK_SECONDS, expect_refusal=True):
                 pass
         except refusals.RefusalError as error:
             if error.status == 404:
@@ -155,9 +154,3 @@ def _unless_an_error(response: Response) -> Iterator[bytes]:
     if is_page and not _has_s3_headers(response):
         raise refusals.not_s3(response)
     return itertools.chain([start], chunks)
-
-
-def _file_key(url: str) -> str:
-    if urls.names_directory(url):
-        raise StorageError(Reason.REASON_WRONG_KIND, "it names a directory. Name a file.")
-    return urls.s3_object(url).key

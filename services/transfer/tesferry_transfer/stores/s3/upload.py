@@ -2,8 +2,6 @@
 
 import base64
 import math
-import mimetypes
-import posixpath
 from collections.abc import Callable, Iterable
 from functools import partial
 from xml.sax.saxutils import escape
@@ -19,6 +17,7 @@ from tesferry_transfer.filesystem.source import CHUNK, Source
 from tesferry_transfer.scheduling.part_pool import PartPool
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores import checksums
+from tesferry_transfer.stores.content_types import content_type
 from tesferry_transfer.stores.curl.request import Stream
 from tesferry_transfer.stores.s3 import metadata, refusals
 from tesferry_transfer.stores.s3.bucket import Bucket, Payload
@@ -27,8 +26,6 @@ log = structlog.get_logger()
 
 _LARGEST_PART = 5120 * MIB
 _CHECKSUM = "x-amz-checksum-crc64nvme"
-_COMPRESSED = {"gzip": "application/gzip", "bzip2": "application/x-bzip2", "xz": "application/x-xz"}
-_guess_type = mimetypes.MimeTypes().guess_type
 
 
 def part_size_for(size: int, configured: int) -> int:
@@ -53,7 +50,7 @@ class Uploader:
             self._digest_headers["crc64nvme"] = _CHECKSUM
 
     def write(self, key: str, source: Source) -> None:
-        headers = {"content-type": _content_type(key), **self._options}
+        headers = {"content-type": content_type(key), **self._options}
         headers |= metadata.headers_for(source.info)
         part_size = part_size_for(source.size, self._parts.part_size)
         if source.size > part_size:
@@ -178,12 +175,6 @@ def _options(entry: GenericS3) -> dict[str, str]:
         "x-amz-acl": entry.acl,
     }
     return {name: value for name, value in headers.items() if value}
-
-
-def _content_type(key: str) -> str:
-    """The type of the stored bytes: `a.txt.gz` is gzip, not text."""
-    kind, encoding = _guess_type("file" + posixpath.splitext(key)[1])
-    return (_COMPRESSED.get(encoding) if encoding else kind) or "application/octet-stream"
 
 
 def _base64(digest: bytes) -> str:

@@ -1,0 +1,199 @@
+"""One bucket of Google Cloud Storage, through its JSON API."""
+
+import base64
+import io
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import requests
+from google.api_core.exceptions import GoogleAPIError
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import storage
+from google.cloud.storage.exceptions import InvalidResponse
+
+from tesferry.errors import StorageError
+from tesferry.limits import MIB
+from tesferry.v1.config_pb2 import GcsStore
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.transfer_pb2 import Route
+from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.stores import checksums
+from tesferry_transfer.stores.base import Span
+from tesferry_transfer.stores.blobs import metadata
+from tesferry_transfer.stores.blobs.connection import Connection, refused_login
+from tesferry_transfer.stores.blobs.gcs_login import authorizer
+from tesferry_transfer.stores.blobs.sdk_session import FilePart, SdkSession
+from tesferry_transfer.stores.blobs.store import PAGE_SIZE, Blob, BlobStore
+from tesferry_transfer.stores.content_types import content_type
+from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.curl.response import Response
+from tesferry_transfer.stores.key_listing import Keys
+
+# Or the SDK asks about each bucket from a thread of its own, to label traces that nobody collects.
+os.environ["DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"] = "true"
+
+_MODE = "goog-reserved-posix-mode"
+_PUBLIC = "For a public bucket, set Anonymous: true in its GCS entry."
+_DENIED, _REJECTED = Reason.REASON_ACCESS_DENIED, Reason.REASON_REJECTED
+# A download's refusal is plain text with no code, so each is known by its code or by its words.
+_MEANINGS = {
+    "rateLimitExceeded": (Reason.REASON_UNAVAILABLE, "Try again later."),
+    "requester pays": (_DENIED, "The requester pays. Set BillingProject in its GCS entry."),
+    "serviceusage.services.use|UserProject|billing account|accountDisabled": (
+        _DENIED,
+        "Check BillingProject, that its billing is on, and that this identity may use it.",
+    ),
+    "vpcServiceControls": (_DENIED, "Ask the bucket's owner to let you into its perimeter."),
+    "retentionPolicyNotMet|objectUnderActiveHold": (
+        _REJECTED,
+        "The older object is retained or held, and cannot be replaced. Use another name.",
+    ),
+    "storage.objects.delete": (_DENIED, "To replace an object, grant storage.objects.delete."),
+    "CustomerEncryptionKey|customer-supplied": (
+        _REJECTED,
+        "It is encrypted with a customer-supplied key, which is not supported. Use Cloud KMS.",
+    ),
+    "Cloud KMS": (_REJECTED, "Check that the bucket's KMS key is enabled and may be used."),
+    "match calculated": (
+        Reason.REASON_SOURCE_CHANGED,
+        "The bytes changed on their way. Check the file's writer, the network and any proxy.",
+    ),
+    "bucket does not exist": (
+        Reason.REASON_NOT_FOUND,
+        "The bucket does not exist. Check its name, or create it.",
+    ),
+}
+
+
+class GcsBucket(BlobStore):
+    """A version is an object's generation, in quotes as an ETag is."""
+
+    route = Route.ROUTE_GCS
+
+    def __init__(
+        self, name: str, entry: Callable[[], GcsStore], client: CallClient, call: Call
+    ) -> None:
+        """`entry` gives the bucket's entry, with the keys that are valid now."""
+        self._name = name
+        self._entry = entry
+        self._endpoint = entry().endpoint.rstrip("/") or "https://storage.googleapis.com"
+        self._client = client
+        self._call = call
+        self._session = SdkSession(client, _refusal)
+        errors = (GoogleAPIError, InvalidResponse)
+        self._connection = Connection(self._connect, errors, "Google Cloud Storage")
+        super().__init__(f"{self._endpoint}/{name}")
+
+    def describe(self, name: str) -> Blob:
+        with self._connection.using() as bucket:
+            blob = bucket.get_blob(name, retry=None)
+            version = f'"{blob.generation:d}"'
+            info = metadata.file_info(
+                int(blob.size), version, blob.updated, blob.metadata or {}, _MODE
+            )
+            crc = base64.b64decode(blob.crc32c or "")
+        # Google computes it from the stored bytes, so no setting overrides it.
+        digest = checksums.ExpectedDigest("crc32c", crc, "crc32c", "upload the object again")
+        return Blob(info, [digest] if crc else [])
+
+    def list_names(self, prefix: str, cursor: str, just_one: bool) -> Keys:
+        with self._connection.using() as bucket:
+            listing = bucket.list_blobs(
+                prefix=prefix,
+                page_token=cursor or None,
+                page_size=1 if just_one else PAGE_SIZE,
+                fields="items(name,size),nextPageToken",
+                retry=None,
+            )
+            sizes = {blob.name: blob.size for blob in next(listing.pages)}
+        return Keys.of(sizes, listing.next_page_token or "")
+
+    def get(self, name: str, span: Span) -> AbstractContextManager[Response]:
+        with self._connection.using() as bucket:
+            download = partial(
+                bucket.blob(name).download_to_file,
+                io.BytesIO(),
+                start=span.start,
+                end=span.end - 1,
+                raw_download=True,
+                if_generation_match=int(span.version.strip('"')),
+                checksum=None,
+                retry=None,
+            )
+            return self._session.open(download)
+
+    def put(self, name: str, source: Source) -> None:
+        """Google is given the checksum first, and makes no object of any other bytes."""
+        (crc,) = checksums.digests_of(source.scan(), ["crc32c"])
+        expected, kind = base64.b64encode(crc).decode(), content_type(name)
+        with self._connection.using() as bucket:
+            blob = bucket.blob(name)
+            blob.crc32c, blob.metadata = expected, metadata.for_upload(source.info, _MODE)
+            if source.size <= CHUNK:
+                blob.upload_from_string(b"".join(source.chunks()), kind, checksum=None, retry=None)
+                stored = blob.crc32c if blob.generation else None
+            else:
+                url = blob.create_resumable_upload_session(
+                    kind, source.size, checksum=None, retry=None
+                )
+                stored = self._send_parts(url, source).json()["crc32c"]
+        if stored != expected:
+            raise self._connection.wrong_server()
+
+    def put_folder(self, name: str) -> None:
+        with self._connection.using() as bucket:
+            bucket.blob(f"{name}/").upload_from_string(b"", checksum=None, retry=None)
+
+    def _send_parts(self, url: str, source: Source) -> requests.Response:
+        """The last answer. Each part is retried by itself; Google skips bytes that it has."""
+
+        def send(start: int) -> tuple[requests.Response, int]:
+            end = min(start + self._call.parts.part_size, source.size)
+            headers = {"content-range": f"bytes {start}-{end - 1}/{source.size}"}
+            with self._connection.using():
+                answer = self._session.put(url, FilePart(source, start, end), headers=headers)
+            kept = int(answer.headers.get("range", "").partition("-")[2] or -1) + 1
+            if answer.status_code == 308 and not start < kept < source.size:
+                raise StorageError(
+                    Reason.REASON_UNAVAILABLE, "the store did not keep a part. Try again later."
+                )
+            return answer, kept
+
+        start = 0
+        while True:
+            try:
+                answer, start = self._call.retrier.run(self.route, send, start)
+            except StorageError as error:
+                if error.reason == Reason.REASON_NOT_FOUND:  # The upload was dropped. Start again.
+                    raise StorageError(Reason.REASON_SOURCE_CHANGED, str(error)) from None
+                raise
+            if answer.status_code != 308:
+                return answer
+
+    def _connect(self) -> storage.Bucket:
+        entry = self._entry()
+        self._session.auth = authorizer(entry, self._client)
+        client = storage.Client(
+            project=None,
+            credentials=AnonymousCredentials(),  # type: ignore[no-untyped-call]
+            _http=self._session,
+            client_options={"api_endpoint": self._endpoint},
+        )
+        return client.bucket(self._name, user_project=entry.billing_project or None)
+
+
+def _refusal(response: Response) -> StorageError:
+    """The body can name the identity, and is not passed on."""
+    text = response.body(MIB).decode(errors="replace")
+    if response.status == 401:
+        remedy = f"Check the credentials of the bucket's GCS entry, and the clock. {_PUBLIC}"
+        return refused_login(response.error("", _DENIED, remedy))
+    if response.status < 500 and "No such object" not in text:  # That quotes the user's name.
+        for sign, (reason, remedy) in _MEANINGS.items():
+            if re.search(sign, text, re.IGNORECASE):
+                return response.error("", reason, remedy)
+    return response.error()

@@ -1,0 +1,64 @@
+"""Opens the stores that need an extra. Their SDKs are slow to load, and may not be installed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tesferry.config import with_keys
+from tesferry.errors import StorageError, quoted
+from tesferry.storage import clouds
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.stores.addresses import Guard
+from tesferry_transfer.stores.base import Store
+from tesferry_transfer.stores.curl.client import CallClient
+
+if TYPE_CHECKING:
+    from tesferry_transfer.stores.blobs.store import BlobStore
+
+
+def gcs_bucket(config: Config, name: str, client: CallClient, call: Call) -> "BlobStore":
+    if (entry := clouds.gcs_entry(config, name)) is None:
+        raise StorageError(
+            Reason.REASON_NOT_CONFIGURED,
+            f"no GCS entry serves the bucket {quoted(name)}. Add one to the config, with "
+            "credentials, or with Anonymous: true if the bucket is public.",
+        )
+    with _needing("gcs"):
+        from tesferry_transfer.stores.blobs.gcs import GcsBucket
+    return GcsBucket(name, partial(with_keys, entry), client, call)
+
+
+def azure_container(config: Config, name: str, client: CallClient, call: Call) -> "BlobStore":
+    """`name` is `account/container`."""
+    account, _, container = name.partition("/")
+    if (entry := clouds.azure_entry(config, account, container)) is None:
+        raise StorageError(
+            Reason.REASON_NOT_CONFIGURED,
+            f"no AzureBlob entry serves the container {quoted(container)} of the account "
+            f"{quoted(account)}. Add one to the config, and check that the URL is "
+            "az://account/container/blob.",
+        )
+    with _needing("azure"):
+        from tesferry_transfer.stores.blobs.azure import AzureContainer
+    return AzureContainer(container, partial(with_keys, entry), client, call)
+
+
+def sas_store(client: CallClient, guard: Guard, call: Call) -> Store:
+    with _needing("azure"):
+        from tesferry_transfer.stores.blobs.sas import SasStore
+    return SasStore(client, guard, call)
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise StorageError(
+            Reason.REASON_NOT_CONFIGURED,
+            f"this store needs the extra `{extra}`, which is not installed. Install "
+            f"tesferry[{extra}] where the transfer runs, or use the image.",
+        ) from None

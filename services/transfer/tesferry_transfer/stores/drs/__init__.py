@@ -1,0 +1,1 @@
+"""`drs:` inputs, from servers of the GA4GH Data Repository Service."""
