@@ -19,7 +19,7 @@ CASES = {
         *(api.small, api.entries, api.latency, api.large, api.filer),
         *(mounts.mounted, mounts.clone, mounts.bind),
         *(cache.scatter, cache.cached),
-        *(gateway.history, gateway.polls, gateway.burst),
+        *(gateway.history, gateway.polls, gateway.burst, gateway.ending),
         *(scale.verifying, replicas.replicas, scale.startup, scale.planning, scale.memory),
     )
 }

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +15,15 @@ import uvloop
 from bench.figures import Figure
 from bench.files import KIB, save
 from bench.http_load import connection, rate, request
+from tesferry_kube.api import Api
+from tests.gateway.workers import end_attempt
+from tests.planner_cluster import planners
 from tests.support.commands import shell
+from tests.support.fleet import running_fleet
+from tests.support.kube import api_server
 from tests.support.postgres import postgres_server
-from tests.support.tes import Tes, gateway_process, new_key
+from tests.support.processes import wait_until
+from tests.support.tes import ENDED, Tes, gateway_process, new_key
 
 STORED = int(os.environ.get("BENCH_TASKS", 1_000_000))
 QUEUED = STORED // 100
@@ -173,3 +179,30 @@ async def _burst(gateway, running_id):
     creating = asyncio.gather(*(create() for _ in range(50)))
     await asyncio.gather(creating, *(poll() for _ in range(10)))
     return ids[1:], len(polled)
+
+
+def ending(lab):
+    """The planner is real, and its API server and the workers are played in this process."""
+    with (
+        postgres_server(settings=()) as postgres,
+        api_server(lab.scratch) as kube,
+        closing(Api("tasks")) as api,
+        running_fleet(planners.document(), names=["planner"]) as fleet,
+        served(postgres, lab.scratch, "--planner", fleet["planner"].address) as gateway,
+    ):
+        ids, delays = [gateway.tes.create(**TASK) for _ in range(20)], []
+        wait_until(lambda: len(kube.objects("Job")) == len(ids))
+        time.sleep(1)
+        calls = fleet["planner"].metric("tesferry_calls_total")
+        for task_id in ids * 10:
+            assert gateway.tes.state(task_id) not in ENDED
+            time.sleep(0.02)
+        calls = fleet["planner"].metric("tesferry_calls_total") - calls
+        for task_id in ids:
+            began = time.perf_counter()
+            end_attempt(kube, api, task_id)
+            while gateway.tes.state(task_id) != "COMPLETE":
+                time.sleep(0.005)
+            delays.append(time.perf_counter() - began)
+    yield Figure("A task's end to its final state in a poll", delays, 1, "s")
+    yield Figure("Calls to the planner while 20 tasks get 200 polls", [calls], 0, "")

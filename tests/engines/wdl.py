@@ -27,6 +27,7 @@ class Cromwell:
                 }}
               }}
             }}
+            system.job-shell = /bin/sh # BusyBox has no bash.
             # These only make the tests quicker.
             system.job-rate-control {{ jobs = 50, per = 1 second }}
             services.MetadataService.config.db-flush-rate = 1 second

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from tesferry_kube.api import Api
+from tests.engines.wdl import Cromwell
 from tests.k8s.harness import HERE, TASKS, manifest, running_cluster
 from tests.k8s.lab import open_lab
 
@@ -46,6 +47,8 @@ def _overlaps(item):
 
 @pytest.fixture(scope="session")
 def cluster(request):
+    if any(item.path.name == "test_gateway.py" for item in request.session.items):
+        Cromwell()  # It installs itself, which it could not do from the cluster's network.
     with running_cluster() as cluster:
         if any(item.path.name == "test_deployment.py" for item in request.session.items):
             cluster.first_warnings = cluster.deploy(".")

@@ -184,7 +184,7 @@ class Cluster:
         return urllib3.PoolManager(ca_certs=HOME / "state/api.crt", maxsize=16, timeout=60)
 
     def _has_settled(self):
-        pods = self.objects("pods", "tesferry/service", "tesferry")
+        pods = self.objects("pods", "tesferry/service,tesferry/service!=gateway", "tesferry")
         statuses = [pod["status"].get("containerStatuses", [{}])[0] for pod in pods]
         is_certified = not self.objects("jobs", namespace="tesferry")
         return is_certified and len(pods) == 6 and all(each.get("ready") for each in statuses)

@@ -12,7 +12,7 @@ from tesferry_gateway.tasks.history import TASK_ID_PREFIX
 
 log = structlog.get_logger()
 
-_PAUSE_SECONDS = 2
+PAUSE_SECONDS = 2
 
 
 class PlannerFeed:
@@ -49,7 +49,7 @@ class PlannerFeed:
                     self._closed.check()
                     log.exception("following the planner's tasks failed unexpectedly")
                     self.is_whole = False
-                self._closed.sleep(_PAUSE_SECONDS)
+                self._closed.sleep(PAUSE_SECONDS)
 
     def _apply(self, response: WatchTasksResponse) -> None:
         if response.snapshot_start:

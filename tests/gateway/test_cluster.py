@@ -1,0 +1,145 @@
+"""The gateway with a real planner and a small API server. The tests play the workers."""
+
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from tesferry import Client
+from tesferry.v1.planner_pb2 import Interruption
+from tesferry.v1.task_pb2 import ExecutorLog, State
+from tesferry_gateway import admission
+from tesferry_gateway.dispatch import planner_feed
+from tesferry_gateway.tasks.attempts import Attempts
+from tesferry_kube.api import Api
+from tesferry_planner.service import PlannerService
+from tests.gateway.workers import end_attempt
+from tests.planner_cluster import planners
+from tests.support.kube import api_server
+from tests.support.processes import wait_until
+from tests.support.services import config_of, serving
+
+
+@pytest.fixture
+def kube(rig, tmp_path):
+    return rig.enter_context(api_server(tmp_path))
+
+
+@pytest.fixture
+def planner(rig, kube):
+    service = PlannerService(config_of(planners.document()))
+    service.start_sweeping()
+    address = rig.enter_context(serving(service))
+    return rig.enter_context(Client(planner=address, patience=1))
+
+
+@pytest.fixture
+def end(rig, kube, planner):
+    return partial(end_attempt, kube, rig.enter_context(closing(Api("tasks"))))
+
+
+def submitted(planner):
+    return {status.task_id for status in planner.list_tasks()}
+
+
+def wait_until_submitted(rig, count):
+    attempts = Attempts(rig.gateway.database)
+    wait_until(lambda: sum(each.is_submitted for each in attempts.unreleased()) == count)
+
+
+def test_the_final_log_is_stored_and_the_task_released_for_the_next(rig, planner, end):
+    rig.open(planner, MaxActive=1)
+    first, second = rig.create(), rig.create()
+    wait_until_submitted(rig, 1)
+    assert submitted(planner) == {first}
+    end(first, logs=[ExecutorLog(stdout="hello", exit_code=0)])
+    assert rig.wait(first) == "COMPLETE"
+    wait_until(lambda: submitted(planner) == {second})
+    assert rig.task(first).logs[0].logs[0].stdout == "hello"
+
+    rig.gateway.cancel(second, owner="ada")
+    assert rig.wait(second) == "CANCELED"
+    rig.wait_until_released()
+    assert submitted(planner) == set()
+
+
+def test_a_lost_task_gets_the_allowed_attempts_and_shows_one_log(rig, planner, end):
+    rig.open(planner, LostNodeRetries=1)
+    lucky, unlucky, failed = rig.create(), rig.create(), rig.create()
+    lost = State.SYSTEM_ERROR, Interruption.INTERRUPTION_NODE_LOST
+    end(failed, State.SYSTEM_ERROR)
+    for task_id in (lucky, unlucky):
+        end(task_id, *lost, logs=[ExecutorLog(exit_code=137)], system_logs=["The node is gone."])
+    end(f"{unlucky}-2", *lost)
+    wait_until(lambda: f"{lucky}-2" in submitted(planner))
+    assert rig.state(lucky) == "INITIALIZING"
+    end(f"{lucky}-2", logs=[ExecutorLog(exit_code=0)])
+
+    states = [rig.wait(each) for each in (lucky, unlucky, failed)]
+    assert states == ["COMPLETE", "SYSTEM_ERROR", "SYSTEM_ERROR"]
+    (log,) = rig.task(lucky).logs
+    assert ([each.exit_code for each in log.logs], log.metadata["attempt"]) == ([0], "2")
+    assert log.system_logs[0] == "Attempt 1 was lost: The node is gone."
+    assert "attempt" not in rig.task(failed).logs[0].metadata
+
+
+def test_a_full_quota_makes_a_task_wait_with_the_reason(rig, kube, planner, end):
+    kube.quota["ConfigMap"] = 0
+    rig.open(planner)
+    task_id = rig.create()
+    wait_until(lambda: "quota" in rig.system_logs(task_id))
+    assert rig.state(task_id) == "QUEUED"
+    kube.quota.clear()
+    end(task_id)
+    assert rig.wait(task_id) == "COMPLETE"
+
+
+def test_a_successor_takes_up_each_attempt_where_it_is_and_runs_none_twice(rig, kube, planner, end):
+    first = rig.open(planner)
+    ended, unrecorded, deleted = rig.create(), rig.create(), rig.create()
+    wait_until_submitted(rig, 3)
+    first.stop()
+    attempts = Attempts(first.database)
+    attempts.record(attempts.unreleased()[1], is_submitted=False)  # As if killed in between.
+    end(ended)
+    end(deleted)
+    planner.release(deleted)
+
+    rig.open(planner)
+    wait_until(lambda: any(e.id == unrecorded and e.is_submitted for e in attempts.unreleased()))
+    end(unrecorded)
+    states = [rig.wait(each) for each in (ended, unrecorded, deleted)]
+    assert states == ["COMPLETE", "COMPLETE", "SYSTEM_ERROR"]
+    assert "no record of the task" in rig.system_logs(deleted)
+    assert submitted(planner) <= {ended, unrecorded}
+
+
+def test_a_silent_planner_lets_a_task_in_and_its_findings_end_it_later(rig, planner, monkeypatch):
+    monkeypatch.setattr(admission, "PLANNER_SECONDS", 0.1)
+    silent = rig.enter_context(Client(planner=f"unix:{rig.directory}/nobody"))
+    gateway = rig.open(silent)
+    invalid, unwanted = rig.create(inputs=[{"path": "relative", "content": "x"}]), rig.create()
+    gateway.cancel(unwanted, owner="ada")
+    assert (rig.wait(unwanted), rig.state(invalid)) == ("CANCELED", "QUEUED")
+    assert gateway.why_not_ready() == ""
+    gateway.stop()
+
+    rig.open(planner)
+    assert rig.wait(invalid) == "SYSTEM_ERROR"
+    assert "inputs[0].path" in rig.system_logs(invalid)
+    rig.wait_until_released()
+
+
+def test_the_feed_outlives_an_error_of_any_kind(rig, planner, end, monkeypatch):
+    faults, watch = [KeyError("fault")], planner.watch_tasks
+
+    def watch_or_fail(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        watch(*arguments, **options)
+
+    monkeypatch.setattr(planner, "watch_tasks", watch_or_fail)
+    monkeypatch.setattr(planner_feed, "PAUSE_SECONDS", 0.05)
+    rig.open(planner)
+    end(task_id := rig.create())
+    assert (rig.wait(task_id), faults) == ("COMPLETE", [])
