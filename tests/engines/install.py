@@ -26,12 +26,14 @@ def python_environment(name):
     return _installed_once(name, sys.base_prefix + pins.read_text(), install)
 
 
-def conda_environment(name, version):
+def conda_environment(name, *packages):
+    """With exactly these packages. Java's own list would add some 70, for drawing windows."""
+
     def install(directory):
         options = "--quiet", "--yes", "--channel", "conda-forge", "--prefix", directory
-        _run("micromamba", "create", *options, f"{name}={version}")
+        _run("micromamba", "create", *options, "--no-deps", *packages)
 
-    return _installed_once(name, version, install)
+    return _installed_once(name, " ".join(packages), install)
 
 
 def _installed_once(name, version, install):

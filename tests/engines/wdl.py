@@ -7,7 +7,7 @@ from tests.engines.install import conda_environment
 
 class Cromwell:
     def __init__(self):
-        self._home = conda_environment("cromwell", "89")
+        self._home = conda_environment("cromwell", "cromwell=89", "openjdk=17")
 
     def command(self, tes, directory, workflow, **inputs):
         """`directory` is on the shared volume, and gets the outputs and metadata.json."""
@@ -44,7 +44,7 @@ class Cromwell:
 
 class Sprocket:
     def __init__(self):
-        self._home = conda_environment("sprocket", "0.17.1")
+        self._home = conda_environment("sprocket", "sprocket=0.17.1")
 
     def command(self, tes, directory, workflow, **inputs):
         """Run it in `directory`, which is on the shared volume."""
