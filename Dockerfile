@@ -1,7 +1,7 @@
 # docker build --target tesferry --tag tesferry:0.1.0 .
 # docker build --target filer --tag tesferry-filer:0.1.0 .
 #
-# BASE needs Python 3.11 or later and openssl. BUILDER needs the same Python, with venv, and gcc.
+# BASE needs Python 3.11 or later. BUILDER needs the same Python, with venv, and gcc.
 ARG BASE=python:3.12-slim
 ARG BUILDER=python:3.12
 

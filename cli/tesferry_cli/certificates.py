@@ -1,72 +1,136 @@
-"""A private authority's certificates for the services and their callers, kept in Secrets."""
+"""Keeping the TLS Secrets of the services and their callers current.
+
+A renewal keeps the authority's key. Old and new certificates then accept each other, so a task that
+is running keeps the one that it has, and the services restart one replica at a time.
+"""
 
 import base64
-import subprocess
-import tempfile
-from pathlib import Path
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import structlog
+from cryptography import x509
 
 from tesferry import ClusterError
 from tesferry.errors import quoted
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_kube.api import Api, Object
-from tesferry_kube.settings import CLIENT_TLS_SECRET
+from tesferry_cli import authority
+from tesferry_kube.api import Api, Object, tolerating
 
 log = structlog.get_logger()
 
-_SERVER_TLS_SECRET = "tesferry-server-tls"
-_DAYS = 5 * 365
+_SERVICES = ("planner", "transfer", "verifier")
+_FILES = ("ca.crt", "tls.crt", "tls.key")
+# On a client's Secret that this module maintains, and on the Pods that it restarted.
+_FINGERPRINT = "tesferry/certificates"
+_GENERATION = "tesferry/generation"
 
 
-def provide_certificates(services: Api, tasks: Api) -> None:
-    """Create the Secrets that are missing. One that exists, such as the operator's own, stays.
+@dataclass(frozen=True)
+class Certificates:
+    """`prefix` starts the name of each Service and Deployment. Without `lifetime`, another program
+    issues the certificates. A new `generation` renews them whether or not they are due."""
 
-    The server's Secret is written first and also has the client's pair, so that a run that was
-    cut short, or a new namespace for tasks, gets certificates of the same authority.
-    """
-    if not services.get("Secret", _SERVER_TLS_SECRET):
-        _create(services, _SERVER_TLS_SECRET, _issue(services.namespace))
-    issued = (services.get("Secret", _SERVER_TLS_SECRET) or {}).get("data", {})
-    for api in (services, tasks):
-        if api.get("Secret", CLIENT_TLS_SECRET):
-            continue
-        if "client.key" not in issued:
-            raise ClusterError(
-                Reason.REASON_NOT_FOUND,
-                f"{quoted(_SERVER_TLS_SECRET)} is your own, so also create "
-                f"{quoted(CLIENT_TLS_SECRET)} in namespace {quoted(api.namespace)}, from its CA.",
+    server_secret: str
+    client_secret: str
+    prefix: str
+    lifetime: timedelta | None
+    generation: str
+
+    def provide(self, services: Api, tasks: Api) -> None:
+        """Issue what is missing or due, and pass it on. A Secret of the operator's own stays.
+
+        The server's Secret is written first and also has the client's pair, so that a run that was
+        cut short, or a new namespace for tasks, gets certificates of the same authority.
+        """
+        if self.lifetime:
+            self._issue_if_due(services, self.lifetime)
+        server = _required(services, self.server_secret, "Check that its issuer works.")
+        if "client.key" in server:
+            client = server | {"tls.crt": server["client.crt"], "tls.key": server["client.key"]}
+        else:
+            remedy = (
+                f"If {quoted(self.server_secret)} is your own, also create "
+                f"{quoted(self.client_secret)} from its CA."
             )
-        pair = {"tls.crt": issued["client.crt"], "tls.key": issued["client.key"]}
-        _create(api, CLIENT_TLS_SECRET, pair | {"ca.crt": issued["ca.crt"]})
+            client = _required(services, self.client_secret, remedy)
+        client = {name: client[name] for name in _FILES if name in client}
+        fingerprint = hashlib.sha256(b"".join([server["tls.crt"], *client.values()])).hexdigest()
+        self._update_client(services, client, fingerprint)
+        # The tasks' copy is written last, so it says what the services were last restarted for.
+        if _annotation(tasks.get("Secret", self.client_secret), _FINGERPRINT) not in (
+            "",
+            fingerprint,
+        ):
+            self._restart(services, fingerprint)
+        self._update_client(tasks, client, fingerprint)
+
+    def _issue_if_due(self, api: Api, lifetime: timedelta) -> None:
+        secret = api.get("Secret", self.server_secret)
+        if files := _files(secret):
+            if "ca.key" not in files:
+                return
+            end = x509.load_pem_x509_certificate(files["tls.crt"]).not_valid_after_utc
+            is_due = end - datetime.now(UTC) < lifetime / 3
+            if not is_due and _annotation(secret, _GENERATION) == self.generation:
+                return
+        issued = authority.issue(self._hosts(api.namespace), lifetime, files.get("ca.key"))
+        _write(api, self.server_secret, secret, issued, {_GENERATION: self.generation})
+
+    def _hosts(self, namespace: str) -> Sequence[str]:
+        domains = "", f".{namespace}", f".{namespace}.svc", f".{namespace}.svc.cluster.local"
+        return [f"{self.prefix}{service}{domain}" for service in _SERVICES for domain in domains]
+
+    def _update_client(self, api: Api, files: Mapping[str, bytes], fingerprint: str) -> None:
+        secret = api.get("Secret", self.client_secret)
+        if not _files(secret) or _annotation(secret, _FINGERPRINT) not in ("", fingerprint):
+            _write(api, self.client_secret, secret, files, {_FINGERPRINT: fingerprint})
+
+    def _restart(self, api: Api, fingerprint: str) -> None:
+        """A service reads its certificates only as it starts."""
+        changes = {"spec": {"template": {"metadata": {"annotations": {_FINGERPRINT: fingerprint}}}}}
+        for name in (f"{self.prefix}{service}" for service in (*_SERVICES, "gateway")):
+            with tolerating(Reason.REASON_NOT_FOUND):
+                api.patch("Deployment", name, changes)
+                log.info("restarting for new certificates", deployment=name)
 
 
-def _issue(namespace: str) -> dict[str, str]:
-    """Certificates and keys in base64, by file name. The authority's key is thrown away."""
-    hosts = [
-        f"DNS:{service}{domain}"
-        for service in ("planner", "transfer", "verifier")
-        for domain in ("", f".{namespace}", f".{namespace}.svc", f".{namespace}.svc.cluster.local")
-    ]
-    with tempfile.TemporaryDirectory() as directory:
-
-        def make(name: str, *extensions: str) -> None:
-            command = ["openssl", "req", "-config", "/dev/null", "-x509", "-noenc"]
-            command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-            command += ["-subj", f"/CN=tesferry {name}", "-days", str(_DAYS)]
-            command += ["-keyout", f"{name}.key", "-out", f"{name}.crt"]
-            command += [] if name == "ca" else ["-CA", "ca.crt", "-CAkey", "ca.key"]
-            command += [word for each in extensions for word in ("-addext", each)]
-            subprocess.run(command, cwd=directory, check=True)
-
-        make("ca", "basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign")
-        make("tls", "extendedKeyUsage=serverAuth", f"subjectAltName={','.join(hosts)}")
-        make("client", "extendedKeyUsage=clientAuth")
-        files = [file for file in Path(directory).iterdir() if file.name != "ca.key"]
-        return {file.name: base64.b64encode(file.read_bytes()).decode() for file in files}
+def _files(secret: Object | None) -> dict[str, bytes]:
+    return {name: base64.b64decode(text) for name, text in (secret or {}).get("data", {}).items()}
 
 
-def _create(api: Api, name: str, data: Object) -> None:
-    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}
-    if api.create(secret | {"type": "kubernetes.io/tls"}):
-        log.info("created certificates", namespace=api.namespace, secret=name)
+def _annotation(secret: Object | None, name: str) -> str:
+    return str(secret["metadata"].get("annotations", {}).get(name, "")) if secret else ""
+
+
+def _required(api: Api, name: str, remedy: str) -> dict[str, bytes]:
+    if "tls.crt" in (files := _files(api.get("Secret", name))):
+        return files
+    raise ClusterError(
+        Reason.REASON_NOT_FOUND,
+        f"there is no certificate in Secret {quoted(name)} of namespace {quoted(api.namespace)}. "
+        f"{remedy}",
+    )
+
+
+def _write(
+    api: Api, name: str, old: Object | None, files: Mapping[str, bytes], annotations: Object
+) -> None:
+    """Raises if another run wrote first, so that no two authorities are ever mixed."""
+    data = {file: base64.b64encode(content).decode() for file, content in files.items()}
+    if old:
+        metadata = old["metadata"] | {
+            "annotations": old["metadata"].get("annotations", {}) | annotations
+        }
+        written = api.replace(old | {"metadata": metadata, "data": data})
+    else:
+        metadata = {"name": name, "annotations": annotations}
+        secret = {"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/tls"}
+        written = api.create(secret | {"metadata": metadata, "data": data})
+    if not written:
+        raise ClusterError(
+            Reason.REASON_CONFLICT, f"Secret {quoted(name)} changed meanwhile. Run this again."
+        )
+    log.info("wrote certificates", namespace=api.namespace, secret=name)

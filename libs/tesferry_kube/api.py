@@ -35,6 +35,7 @@ class _Resource(NamedTuple):
 
 RESOURCES = {
     "ConfigMap": _Resource("", "configmaps"),
+    "Deployment": _Resource("apps", "deployments"),
     "Event": _Resource("", "events"),
     "Job": _Resource("batch", "jobs"),
     "Lease": _Resource("coordination.k8s.io", "leases"),

@@ -1,14 +1,15 @@
 """`tesferry pod`."""
 
 import sys
+from contextlib import closing
+from datetime import timedelta
 
 import click
 
 from tesferry.v1.config_pb2 import Config
-from tesferry_cli.certificates import provide_certificates
 from tesferry_cli.commands import options
 from tesferry_kube.api import Api
-from tesferry_kube.settings import jobs_namespace
+from tesferry_kube.settings import jobs_namespace, with_defaults
 from tesferry_worker.pod.main import run_worker
 
 
@@ -30,6 +31,22 @@ def work(task_id: str, namespace: str, name: str, stage: bool) -> None:
 @pod.command()
 @options.config_option
 @click.option("--namespace", required=True, help="The services' namespace.")
-def certificates(config: Config, namespace: str) -> None:
-    """Create the TLS Secrets that do not exist."""
-    provide_certificates(Api(namespace), Api(jobs_namespace(config)))
+@click.option("--prefix", default="", help="What the services' names start with.")
+@click.option("--server-secret", default="tesferry-server-tls", help="The services' Secret.")
+@click.option(
+    "--days",
+    type=click.IntRange(0, 36500),
+    default=5 * 365,
+    help="How long certificates last. With 0, another program issues them.",
+)
+@click.option("--generation", default="1", help="Another value than last time renews them now.")
+def certificates(
+    config: Config, namespace: str, prefix: str, server_secret: str, days: int, generation: str
+) -> None:
+    """Create the TLS Secrets that do not exist, and renew those that are near their end."""
+    from tesferry_cli.certificates import Certificates  # No worker should wait for its imports.
+
+    client_secret = with_defaults(config).kubernetes.client_tls_secret
+    wanted = Certificates(server_secret, client_secret, prefix, timedelta(days) or None, generation)
+    with closing(Api(namespace)) as services, closing(Api(jobs_namespace(config))) as tasks:
+        wanted.provide(services, tasks)

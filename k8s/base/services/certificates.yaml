@@ -1,4 +1,4 @@
-# Makes the Secrets tesferry-server-tls and tesferry-client-tls, unless they exist.
+# Makes the Secrets tesferry-server-tls and tesferry-client-tls, or renews them if they are due.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -15,7 +15,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [tesferry-server-tls, tesferry-client-tls]
-    verbs: [get]
+    verbs: [get, update]
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [gateway, planner, transfer, verifier]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

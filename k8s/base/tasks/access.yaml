@@ -76,7 +76,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [tesferry-client-tls]
-    verbs: [get]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
