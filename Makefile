@@ -69,6 +69,7 @@ protos: $(INSTALLED)
 	$(BIN)/python -m tools.api_page build/protos.binpb docs/api.md
 	$(BIN)/python -m tools.settings_page build/protos.binpb docs/settings.md
 	$(BIN)/python -m tools.config_schema build/protos.binpb libs/tesferry/config.schema.json
+	$(BIN)/python -m tools.chart_schema libs/tesferry/config.schema.json k8s/chart
 
 lint-protos:
 	$(BUF) lint

@@ -46,6 +46,7 @@ RESOURCES = {
     "SelfSubjectAccessReview": _Resource(
         "authorization.k8s.io", "selfsubjectaccessreviews", namespaced=False
     ),
+    "StorageClass": _Resource("storage.k8s.io", "storageclasses", namespaced=False),
 }
 
 
@@ -99,6 +100,12 @@ class Api:
         with tolerating(Reason.REASON_CONFLICT):
             return self._call("POST", manifest["kind"], body=manifest, fieldValidation="Strict")
         return None
+
+    def dry_run(self, manifest: Object) -> Object:
+        """The object as admission would leave it. Nothing is stored."""
+        return self._call(
+            "POST", manifest["kind"], body=manifest, fieldValidation="Strict", dryRun="All"
+        )
 
     def replace(self, changed: Object) -> Object | None:
         """The stored object, or None if it was changed or deleted since it was read."""

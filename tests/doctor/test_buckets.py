@@ -47,6 +47,14 @@ def test_missing_credentials_fail(moto):
     assert "Set Key and Secret" in found["credentials"].remedy
 
 
+def test_in_a_pod_the_remedy_for_missing_credentials_is_the_keys_secret(moto, monkeypatch):
+    config = {"GenericS3": [moto.new_bucket().entry(Key="", Secret="")]}
+    monkeypatch.setenv("TESFERRY_IMAGE", "tesferry")
+    assert "verifier's Pod" in examine(config)["credentials"].remedy
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", "/absent/config.yaml")
+    assert "the keys Secret" in examine(config)["credentials"].remedy
+
+
 def test_checks_that_need_an_unreachable_bucket_are_not_made(moto, mount):
     config = mounted_config(moto.new_bucket(), read=mount)
     config["GenericS3"][0]["Endpoint"] = f"http://127.0.0.1:{free_port()}"

@@ -166,6 +166,8 @@ class ApiServer:
                     asked = body["spec"]["resourceAttributes"]
                     denied = (asked["verb"], KINDS[asked["resource"]]) in self.forbidden
                     return {"status": {"allowed": not denied}}
+                case "create" if "dryRun" in query:
+                    return body
                 case "create":
                     return self.create(body)
                 case "get":

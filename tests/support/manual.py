@@ -25,7 +25,10 @@ class Block:
 
     @property
     def kind(self):
-        """A YAML or JSON block is a `task`, a `config` or `other`, by its top-level keys."""
+        """A YAML or JSON block is a `task`, a `config` or `other`, by its top-level keys, unless
+        its first line names it as the chart's `values`."""
+        if self.text.startswith("# values.yaml"):
+            return "values"
         if self.language not in ("yaml", "yml", "json"):
             return self.language
         keys = {fold(key) for key in top_level_keys(self.text)}

@@ -8,6 +8,7 @@ import click
 from tesferry.process.logs import configure_logging
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
+from tesferry_cli.services import Remotes
 from tesferry_cli.signals import interrupt_on_signals
 
 
@@ -15,7 +16,7 @@ from tesferry_cli.signals import interrupt_on_signals
 @options.config_option
 @click.option(
     "--only",
-    type=click.Choice(["buckets", "mounts", "cluster"]),
+    type=click.Choice(["buckets", "mounts", "cluster", "certificates", "gateway"]),
     multiple=True,
     help="Check just this part. May be repeated.",
 )
@@ -28,29 +29,52 @@ from tesferry_cli.signals import interrupt_on_signals
     "--wait",
     type=click.FloatRange(0, 86400, min_open=True),
     metavar="SECONDS",
-    help="How long to wait for a probe. Default: the mount's Timeout, but at most 300.",
+    help="How long to wait for a probe or the task. Default: 300, or a mount's shorter Timeout.",
 )
+@click.option("--run-task", is_flag=True, help="Also run one small task on Kubernetes.")
+@click.option("--gateway", metavar="URL", default="", help="Ask this gateway whether it is ready.")
+@options.remote_options
 @click.pass_context
 def doctor(
-    context: click.Context, config: Config, only: tuple[str, ...], probe: bool, wait: float | None
+    context: click.Context,
+    config: Config,
+    only: tuple[str, ...],
+    probe: bool,
+    wait: float | None,
+    run_task: bool,
+    gateway: str,
+    remotes: Remotes,
 ) -> None:
-    """Check a deployment's config, buckets, mounts and cluster.
+    """Check a deployment's config, buckets, mounts, cluster, certificates and gateway.
 
     To try rename, it makes empty .tesferry-* files on each writable mount and removes them at
-    once. Nothing else is written without --probe.
+    once. Nothing else is written without --probe or --run-task.
     """
     # These import all three services, which `tesferry --help` should not wait for.
     from tesferry_cli.doctor.checkup import PARTS, Checkup
-    from tesferry_cli.doctor.report import Report
+    from tesferry_cli.doctor.report import Report, Section
+    from tesferry_cli.doctor.trial_task import check_task
 
-    if wait and not probe:
-        raise click.UsageError("--wait needs --probe.")
+    if wait and not (probe or run_task):
+        raise click.UsageError("--wait needs --probe or --run-task.")
+    if remotes.addresses and not (run_task and remotes.addresses.keys() == {"planner"}):
+        raise click.UsageError("The only service that is called is --planner, by --run-task.")
+    if gateway and only and "gateway" not in only:
+        raise click.UsageError("--gateway checks the gateway. Add --only gateway.")
     if probe and only and "mounts" not in only:
         raise click.UsageError("--probe writes to mounts. Add --only mounts.")
     if not context.find_root().params.get("debug"):
         configure_logging(sys.stderr, logging.ERROR)
     report = Report()
     interrupt_on_signals()
-    Checkup(config, report).run(only or PARTS, probing=probe, wait=wait)
+    Checkup(config, report).run(
+        only or PARTS,
+        probing=probe,
+        wait=wait,
+        credentials=remotes.credentials,
+        gateway_url=gateway,
+    )
+    if run_task:
+        check_task(Section(report, "Task"), config, remotes, wait)
     report.print_totals()
     context.exit(1 if report.has_failures else 0)

@@ -1,8 +1,9 @@
 """Whether a GenericS3 entry's credentials can list its bucket and ask about an object."""
 
+import os
 import secrets
 
-from tesferry.config import with_keys
+from tesferry.config import KEYS_FILE_VARIABLE, with_keys
 from tesferry.errors import quoted
 from tesferry.storage.credentials import KeySource
 from tesferry.v1.config_pb2 import GenericS3
@@ -22,6 +23,10 @@ _REMEDIES = {
 
 def check_credentials(section: Section, entry: GenericS3) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
+    is_planners_pod = "TESFERRY_IMAGE" in os.environ and KEYS_FILE_VARIABLE not in os.environ
+    if is_planners_pod and not (entry.key or entry.anonymous):
+        section.skip("credentials", "a planner is given none.", "Run this in the verifier's Pod.")
+        return False
     with section.checking("credentials"):
         if call_botocore(KeySource(entry, recheck_seconds=0).current):
             found = "found in the config" if with_keys(entry).key else "found by boto3"

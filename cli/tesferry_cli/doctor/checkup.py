@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 
+from tesferry import Credentials
 from tesferry.errors import StorageError, quoted
 from tesferry.files.rooted import Root
 from tesferry.storage import routes
 from tesferry.v1.config_pb2 import Config, GenericS3, PublishMode
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
-from tesferry_cli.doctor import access, cluster, probe, reading, writing
+from tesferry_cli.doctor import access, cluster, expiry, gateway, probe, reading, writing
 from tesferry_cli.doctor.report import Report, Section, Status
 from tesferry_planner.planning.plan import check_config
 from tesferry_transfer.engine import TransferEngine
@@ -18,7 +19,7 @@ from tesferry_transfer.plan_checks import check_write_roots
 from tesferry_verifier.buckets import Bucket, Buckets
 from tesferry_verifier.scheduling import Pacer
 
-PARTS = ("buckets", "mounts", "cluster")
+PARTS = ("buckets", "mounts", "cluster", "certificates", "gateway")
 _REQUESTS_PER_SECOND = 100
 
 
@@ -35,7 +36,13 @@ class Checkup:
         self._answering: dict[tuple[str, str], Bucket] = {}  # By bucket and prefix.
 
     def run(
-        self, parts: Collection[str] = PARTS, *, probing: bool = False, wait: float | None = None
+        self,
+        parts: Collection[str] = PARTS,
+        *,
+        probing: bool = False,
+        wait: float | None = None,
+        credentials: Credentials | None = None,
+        gateway_url: str = "",
     ) -> None:
         """Mounts are compared with their buckets, so checking them checks the buckets too."""
         self._check_config()
@@ -50,6 +57,28 @@ class Checkup:
                 self._check_shared_volume()
         if "cluster" in parts:
             cluster.check_cluster(Section(self._report, "Cluster"), self._config)
+        # Many deployments have neither of these, so their absence is said only if they were named.
+        if "certificates" in parts:
+            self._check_certificates(credentials or Credentials(), is_named=parts != PARTS)
+        if "gateway" in parts:
+            self._check_gateway(gateway_url, is_named=parts != PARTS)
+
+    def _check_certificates(self, credentials: Credentials, *, is_named: bool) -> None:
+        section, found = Section(self._report, "TLS"), expiry.own_certificates(credentials)
+        for source, pem in found.items():
+            expiry.check_expiry(section, source, pem)
+        if is_named and not found:
+            remedy = "Give --tls-ca and --tls-cert, or run this in a service's Pod."
+            section.skip("certificate", "this process has none.", remedy)
+
+    def _check_gateway(self, url: str, *, is_named: bool) -> None:
+        section = Section(self._report, "Gateway")
+        if database := gateway.named_database(self._config):
+            gateway.check_database(section, database)
+        if url:
+            gateway.check_readiness(section, url)
+        if is_named and not (database or url):
+            section.skip("database", "the config names none.", "Run this in the gateway's Pod.")
 
     def _check_config(self) -> None:
         section, found = Section(self._report, "Config"), self._rules.routes

@@ -1,9 +1,14 @@
-"""Whether the cluster has a config's claims, and lets this process do what the planner does."""
+"""Whether the cluster lets this process do what the planner does, and could run a task."""
+
+from contextlib import closing
 
 from tesferry.errors import quoted
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.doctor.report import Section, Status
+from tesferry_cli.doctor.task_pods import TaskPods
+from tesferry_kube.api import Api
+from tesferry_kube.settings import with_defaults
 from tesferry_planner.controller.checks import cluster_problems
 
 _CHECK = "claims and RBAC"
@@ -28,3 +33,5 @@ def check_cluster(section: Section, config: Config) -> None:
     if not problems:
         section.ok("RBAC", f"this identity may do what a planner does in {quoted(namespace)}.")
         section.ok("claims", "each exists, with access modes that suit its use.")
+        with section.checking("admission"), closing(Api(namespace)) as api:
+            TaskPods(section, api, with_defaults(config)).check()

@@ -39,6 +39,7 @@ spec:
   template:
     spec:
       serviceAccountName: certificates
+      enableServiceLinks: false
       restartPolicy: OnFailure
       securityContext:
         runAsNonRoot: true
@@ -65,10 +66,7 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: config, mountPath: /etc/tesferry/config}
-            - {name: tmp, mountPath: /tmp}
       volumes:
         - name: config
           configMap:
             name: config
-        - name: tmp
-          emptyDir: {medium: Memory}

@@ -4,5 +4,6 @@ namespace: tesferry-tasks
 resources:
   - namespace.yaml
   - access.yaml
+  - doctor.yaml
   - single-pod.yaml
   - network.yaml

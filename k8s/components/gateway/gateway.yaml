@@ -72,7 +72,12 @@ spec:
           configMap:
             name: config
         - name: tls
-          secret: {secretName: tesferry-client-tls}
+          secret:
+            secretName: tesferry-client-tls
+            items:
+              - {key: ca.crt, path: ca.crt}
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
         - name: database
           persistentVolumeClaim: {claimName: gateway-database}
         - name: tmp

@@ -11,7 +11,7 @@ from typing import Self
 from alembic import command
 from alembic.config import Config as AlembicConfig
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event, exc, func, make_url, select
+from sqlalchemy import URL, Connection, NullPool, create_engine, event, exc, func, make_url, select
 
 from tesferry import InvalidError, ServiceError
 from tesferry.errors import quoted
@@ -75,9 +75,7 @@ class Database:
             with self.engine.connect() as connection:
                 yield connection
         except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
-            raise ServiceError(
-                Reason.REASON_UNAVAILABLE, f"the gateway's database is unavailable: {_cause(error)}"
-            ) from None
+            raise _unavailable(error) from None
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -103,6 +101,28 @@ class Database:
             ) from None
         except exc.DatabaseError as error:
             raise _bad_setting(f"cannot be set up: {_cause(error)}. Name another.") from None
+
+
+def check_access(url: str) -> None:
+    """Raise as opening the database would, but create and migrate nothing."""
+    parsed = _parse(url)
+    if parsed.drivername == "sqlite":
+        path = Path(parsed.database or "").resolve()
+        nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.R_OK | os.W_OK):
+            raise _bad_setting(
+                f"{quoted(str(path))} cannot be written. Name a file in a directory of your own."
+            )
+        return
+    try:
+        create_engine(parsed, poolclass=NullPool).connect().close()
+    except exc.SQLAlchemyError as error:
+        raise _unavailable(error) from None
+
+
+def _unavailable(error: exc.SQLAlchemyError) -> ServiceError:
+    message = f"the gateway's database is unavailable: {_cause(error)}"
+    return ServiceError(Reason.REASON_UNAVAILABLE, message)
 
 
 def _parse(url: str) -> URL:

@@ -2,10 +2,12 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from typing import TypeVar
 from xml.etree import ElementTree
 
+from tesferry.config import KEYS_FILE_VARIABLE
 from tesferry.errors import StorageError
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
@@ -17,10 +19,19 @@ T = TypeVar("T")
 _DOCUMENT_BYTES = 16 * MIB
 _WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _NEEDS_MD5 = re.compile("content-md5.* required|missing.* content-md5", re.IGNORECASE)
+_GREATEST_SKEW_SECONDS = 15 * 60
 # A cloud's credential service cannot be told from its absence, so it is waited for only briefly.
 _NO_KEYS_PATIENCE_SECONDS = 5
 
 _PUBLIC = "For a public bucket, set Anonymous: true in its GenericS3 entry."
+_ADD_KEYS = (
+    "Set Key and Secret in a GenericS3 entry for this bucket, or give them to boto3, for example "
+    "in AWS_SHARED_CREDENTIALS_FILE."
+)
+_ADD_KEYS_TO_SECRET = (
+    "Give this bucket's GenericS3 entry Key and Secret in Helm's values, or in the config.yaml of "
+    "the keys Secret, or give the service account a role."
+)
 _DENIED, _REJECTED = Reason.REASON_ACCESS_DENIED, Reason.REASON_REJECTED
 _BUSY_CODES = """SlowDown SlowDownRead SlowDownWrite ServiceUnavailable InternalError RequestTimeout
     IncompleteBody OperationAborted ConditionalRequestConflict RequestLimitExceeded Throttling
@@ -152,10 +163,10 @@ def _from_botocore(error: Exception) -> Exception:
     from botocore import exceptions
 
     if isinstance(error, exceptions.NoCredentialsError):
+        remedy = _ADD_KEYS_TO_SECRET if KEYS_FILE_VARIABLE in os.environ else _ADD_KEYS
         return AnswerError(
             _DENIED,
-            "there are no S3 credentials. Set Key and Secret in a GenericS3 entry for this bucket, "
-            f"or give them to boto3, for example in AWS_SHARED_CREDENTIALS_FILE. {_PUBLIC}",
+            f"there are no S3 credentials. {remedy} {_PUBLIC}",
             patience=None if _metadata_is_off() else _NO_KEYS_PATIENCE_SECONDS,
         )
     text = " ".join(str(error).split())[:300].rstrip(".")
@@ -195,7 +206,8 @@ def _meaning(response: Response, code: str, text: str) -> tuple[Reason.ValueType
     if response.status == 400 and _NEEDS_MD5.search(text):
         code = "MissingContentMD5"
     if not code and response.status == 403:
-        code = "RequestTimeTooSkewed" if response.shows_clock_skew() else "AccessDenied"
+        skew = abs((response.time("date") or time.time()) - time.time())
+        code = "RequestTimeTooSkewed" if skew > _GREATEST_SKEW_SECONDS else "AccessDenied"
     if meaning := _MEANINGS.get(code) or _MEANINGS.get(code.partition(".")[0]):
         return meaning
     # 498 is the rate limit of Swift, and an error inside a 200 is the server's own fault.

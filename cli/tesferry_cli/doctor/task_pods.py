@@ -1,0 +1,202 @@
+"""Whether a task's Pods would be admitted, and would find their storage and their Secrets."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+
+from tesferry.config import parse_config
+from tesferry.errors import ClusterError, quoted
+from tesferry.storage import keys
+from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.stored_pb2 import Submission
+from tesferry.v1.task_pb2 import Executor, Task
+from tesferry_cli.doctor.expiry import check_expiry
+from tesferry_cli.doctor.report import Section
+from tesferry_kube import refusals
+from tesferry_kube.api import Api, Object, QuotaError
+from tesferry_kube.manifests import Manifests
+
+_TASK_ID = "tesferry-doctor"
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_HAS_NO_ROOM_AT_ALL = re.compile(r"limited: (\S+,)?[^,=\s]+=0(,|\b(?!\.))")
+# What EKS adds to a container that has a role.
+_ROLE_VARIABLES = {"AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_FULL_URI"}
+_RULE_REMEDIES = {
+    "violates PodSecurity": "Lower the namespace's pod-security.kubernetes.io/enforce label. Or, "
+    "for `restricted` set Kubernetes.RunAsUser, and for a hostPath set Transfer.Cache.Claim.",
+    "must specify": "Give the namespace a LimitRange with defaults for those resources.",
+    "quota": "Raise the quota, or ask for less in the Pod templates.",
+    "service account": "Create that service account, as the manifests do.",
+    "": "Change that rule, or the Pod templates in the config.",
+}
+
+
+class TaskPods:
+    """The objects of a task that asks for no resources. Nothing is created."""
+
+    def __init__(self, section: Section, api: Api, config: Config) -> None:
+        self._section, self._api, self._config = section, api, config
+        executor = Executor(image=config.kubernetes.worker_image, command=["true"])
+        manifests = Manifests(
+            Submission(task=Task(id=_TASK_ID, executors=[executor]), config=config)
+        )
+        self._storage, self._job = manifests.storage(), manifests.worker_job()
+        worker = {"apiVersion": "v1", "kind": "Pod"} | self._job["spec"]["template"]
+        worker["metadata"] = worker["metadata"] | {"name": self._job["metadata"]["name"]}
+        self._pods = [worker] if manifests.is_single else [worker, manifests.executor_pod(0)]
+
+    def check(self) -> None:
+        with self._checking("admission"):
+            self._check_admission()
+        with self._checking("StorageClass"):
+            self._check_storage_classes()
+        with self._checking("Secrets"):
+            self._check_secrets()
+        with self._checking("keys"):
+            self._check_keys()
+        with self._checking("certificate"):
+            name = self._config.kubernetes.client_tls_secret
+            if pem := self._file(name, "tls.crt"):
+                check_expiry(self._section, f"Secret {quoted(name)}", pem)
+
+    def _check_admission(self) -> None:
+        try:
+            for manifest in (*self._storage, self._job):
+                self._api.dry_run(manifest)
+            self._pods = [self._api.dry_run(pod) for pod in self._pods]
+        except QuotaError as error:
+            if _HAS_NO_ROOM_AT_ALL.search(str(error)):
+                self._section.fail("admission", f"no task can start: {error}.", "Raise the quota.")
+            else:
+                remedy = "Tasks wait for room. Raise the quota if none is running."
+                self._section.warn("admission", f"a quota is full now: {error}.", remedy)
+        except ClusterError as error:
+            if _is_about_this_identity(error) or error.reason == Reason.REASON_UNAVAILABLE:
+                raise
+            cause = _cause(error)
+            remedy = next(remedy for words, remedy in _RULE_REMEDIES.items() if words in cause)
+            self._section.fail("admission", f"a task would be refused: {cause}.", remedy)
+        else:
+            self._section.ok("admission", "quotas and Pod security admit a task's Pods.")
+
+    def _check_storage_classes(self) -> None:
+        if not (claims := dict(self._unbound_claims())):
+            return
+        classes = [each["metadata"] for each in self._api.all("StorageClass", {})]
+        known: set[str | None] = {each["name"] for each in classes}
+        if any(each.get("annotations", {}).get(_DEFAULT_CLASS) == "true" for each in classes):
+            known.add(None)
+        offered = ", ".join(quoted(each["name"]) for each in classes) or "none"
+        missing = {volume: name for volume, name in claims.items() if name not in known}
+        for volume, name in missing.items():
+            needed = f"StorageClass {quoted(name)}" if name else "a default StorageClass"
+            self._section.fail(
+                "StorageClass",
+                f"claim {quoted(volume)} needs {needed}, and there is none.",
+                f"Create it, or set the claim's storageClassName. The cluster has: {offered}.",
+            )
+        if not missing:
+            self._section.ok("StorageClass", "each claim that is still to be bound has one.")
+
+    def _unbound_claims(self) -> Iterator[tuple[str, str | None]]:
+        """Each one's name and class, which is None for the default."""
+        made = {each["metadata"]["name"]: each for each in self._storage}
+        for volume in self._volumes():
+            claim = volume.get("ephemeral", {}).get("volumeClaimTemplate")
+            name = volume["name"]
+            if given := volume.get("persistentVolumeClaim", {}).get("claimName"):
+                claim = made.get(given) or self._api.get("PersistentVolumeClaim", given)
+                name = name if given in made else given
+            spec = claim["spec"] if claim else {}
+            if spec and not spec.get("volumeName") and spec.get("storageClassName") != "":
+                yield name, spec.get("storageClassName")
+
+    def _check_secrets(self) -> None:
+        named = [volume["secret"] for volume in self._volumes() if "secret" in volume]
+        for spec in (pod["spec"] for pod in self._pods):
+            named += spec.get("imagePullSecrets", [])
+        named += [each.get("valueFrom", {}).get("secretKeyRef", {}) for each in self._variables()]
+        needed = {
+            each.get("secretName") or each["name"]
+            for each in named
+            if each and not each.get("optional")
+        }
+        # The planner makes a task's own Secrets.
+        needed = {name for name in needed if not name.endswith(_TASK_ID)}
+        missing = [name for name in sorted(needed) if not self._api.get("Secret", name)]
+        for name in missing:
+            self._section.fail(
+                "Secrets",
+                f"a task's Pod needs Secret {quoted(name)}, which does not exist.",
+                f"Create it in namespace {quoted(self._api.namespace)}.",
+            )
+        if needed and not missing:
+            self._section.ok("Secrets", "those that a task's Pods need exist.")
+
+    def _check_keys(self) -> None:
+        entries = [
+            copy(each) for each in self._config.generic_s3 if not (each.disabled or each.anonymous)
+        ]
+        if not entries:
+            return
+        sidecar = self._config.kubernetes.sidecar
+        name = sidecar.keys_secret or "tesferry-keys"
+        donors = parse_config(self._file(name, "config.yaml"), f"Secret {quoted(name)}")
+        for entry in entries:
+            keys.lend(donors, entry)
+        unserved = [each for each in entries if not keys.has_keys(each)]
+        variables = {each["name"] for each in self._variables()}
+        if not unserved:
+            self._section.ok("keys", f"Secret {quoted(name)} has each GenericS3 entry's.")
+        elif variables & {"AWS_ACCESS_KEY_ID", *_ROLE_VARIABLES} or self._file(
+            sidecar.aws_secret or "aws-secret", "credentials"
+        ):
+            self._section.ok("keys", "tasks have a role, or AWS credentials.")
+        else:
+            buckets = ", ".join(quoted(each.bucket or each.endpoint or "*") for each in unserved)
+            self._section.fail(
+                "keys",
+                f"tasks have no role, and Secret {quoted(name)} gives no keys for {buckets}.",
+                "With Helm, add Key and Secret to the entry in your values. Otherwise create that "
+                f"Secret in namespace {quoted(self._api.namespace)}, with a config.yaml whose "
+                "entry has them and the same Endpoint and Bucket.",
+            )
+
+    def _volumes(self) -> list[Object]:
+        return [volume for pod in self._pods for volume in pod["spec"].get("volumes", [])]
+
+    def _variables(self) -> list[Object]:
+        return [
+            variable
+            for spec in (pod["spec"] for pod in self._pods)
+            for container in (*spec.get("initContainers", []), *spec["containers"])
+            for variable in container.get("env", [])
+        ]
+
+    def _file(self, secret: str, name: str) -> bytes:
+        files = (self._api.get("Secret", secret) or {}).get("data", {})
+        return base64.b64decode(files.get(name, ""))
+
+    @contextmanager
+    def _checking(self, check: str) -> Iterator[None]:
+        with self._section.checking(check):
+            try:
+                yield
+            except ClusterError as error:
+                if not _is_about_this_identity(error):
+                    raise
+                remedy = "Apply this release's manifests, or run this as an administrator."
+                self._section.skip(check, f"{_cause(error)}.", remedy)
+
+
+def _is_about_this_identity(error: ClusterError) -> bool:
+    """RBAC's refusal, which has the same status as a rule's."""
+    return bool(re.search(r"is forbidden: (User .* )?cannot (create|get|list) ", str(error)))
+
+
+def _cause(error: ClusterError) -> str:
+    """Without the remedy that fits any refusal."""
+    return refusals.without_name(str(error)).partition(". Check the namespace's")[0]

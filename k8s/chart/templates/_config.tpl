@@ -1,0 +1,72 @@
+{{- define "tesferry.tasksNamespace" -}}
+{{- $section := .Values.config.Kubernetes | default dict -}}
+{{ coalesce $section.JobsNamespace $section.Namespace (print (include "tesferry.clusterName" .) "-tasks") }}
+{{- end }}
+
+{{/* The config as every service gets it: with the release's names, and without keys. */}}
+{{- define "tesferry.config" -}}
+{{- $name := include "tesferry.name" . }}{{ $config := deepCopy .Values.config -}}
+{{- $own := dict "JobsNamespace" (include "tesferry.tasksNamespace" .) "ClientTLSSecret" (print $name "-client-tls") -}}
+{{- $_ := set $own "VerifierAddress" (printf "%s-verifier.%s.svc:7443" $name .Release.Namespace) -}}
+{{- $_ := mergeOverwrite $config (dict "Kubernetes" $own) -}}
+{{- range $section := prepend ($config.Teams | default list) $config -}}
+{{- range $store, $fields := include "tesferry.keyFields" $ | fromYaml -}}
+{{- range $entry := get $section $store | default list }}{{ range $fields }}{{ $_ := unset $entry . }}{{ end }}{{ end -}}
+{{- end -}}
+{{- $settings := $section.Name | empty | ternary $.Values.tasks (get $.Values.teams ($section.Name | default "") | default dict) -}}
+{{- $added := dict -}}
+{{- if dig "sharedVolume" "size" "" $settings -}}
+{{- $path := $settings.sharedVolume.path | default $.Values.tasks.sharedVolume.path -}}
+{{- $_ := set $added "Sidecar" (dict "TransferClaim" "shared") -}}
+{{- $_ := merge $section (dict "SharedVolume" (dict "HostBasePath" $path "ContainerBasePath" $path)) -}}
+{{- end -}}
+{{- /* Workers have these from their service accounts. */ -}}
+{{- with include "tesferry.pullSecrets" $ | fromJsonArray -}}
+{{- $_ := set $added "ExecutorPodTemplate" (dict "spec" (dict "imagePullSecrets" .)) -}}
+{{- end -}}
+{{- with $added }}{{ $_ := merge $section (dict "Kubernetes" .) }}{{ end -}}
+{{- end -}}
+{{ toYaml $config }}
+{{- end }}
+
+{{- define "tesferry.keyFields" -}}
+{GenericS3: [Key, Secret], GCS: [Credentials], AzureBlob: [Key, SAS], DRS: [Token]}
+{{- end }}
+
+{{/* Takes the config or a team. Gives a keys file, as JSON, of its own entries that have keys. */}}
+{{- define "tesferry.keys" -}}
+{{- $section := . }}{{ $file := dict -}}
+{{- range $store, $fields := include "tesferry.keyFields" . | fromYaml -}}
+{{- range $entry := get $section $store | default list -}}
+{{- $hasKeys := false }}{{ range $fields }}{{ $hasKeys = or $hasKeys (get $entry .) }}{{ end -}}
+{{- if $hasKeys -}}
+{{- $_ := set $file $store (append (get $file $store | default list) (omit $entry "MountedRead" "MountedWrite" "SharedWithTeams")) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{ toJson $file }}
+{{- end }}
+
+{{/*
+A JSON list with an entry for each namespace of tasks. Each has the keys of the values' `tasks`, and:
+  team       its name, or "" for the top level
+  namespace
+  section    its part of the config, with keys
+  keep       whether it holds claims, which an uninstall must not delete
+*/}}
+{{- define "tesferry.namespaces" -}}
+{{- $config := .Values.config }}{{ $top := include "tesferry.tasksNamespace" . -}}
+{{- $all := list (merge (dict "team" "" "namespace" $top "section" (omit $config "Teams")) .Values.tasks) -}}
+{{- range $config.Teams -}}
+{{- $namespace := dig "Kubernetes" "JobsNamespace" "" . | default (printf "%s-%s" $top .Name) -}}
+{{- $team := dict "team" .Name "namespace" $namespace "section" . -}}
+{{- $inherited := pick $.Values.tasks "createNamespace" "podSecurity" -}}
+{{- $_ := set $inherited "sharedVolume" (omit $.Values.tasks.sharedVolume "size") -}}
+{{- $all = append $all (mergeOverwrite $inherited (get $.Values.teams .Name | default dict) $team) -}}
+{{- end -}}
+{{- range $all -}}
+{{- $namesClaims := regexMatch `"(claimName|TransferClaim)":` (toJson (list .section $config.Kubernetes)) -}}
+{{- $_ := set . "keep" (or $namesClaims .sharedVolume.size (dig "Transfer" "Cache" "Claim" "" $config) | empty | not) -}}
+{{- end -}}
+{{ toJson $all }}
+{{- end }}

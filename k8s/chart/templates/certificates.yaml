@@ -1,0 +1,81 @@
+{{- /* A Job makes the TLS Secrets, and a CronJob renews them and restarts the services. */}}
+{{- $name := include "tesferry.name" . }}{{ $this := list $ "certificates" }}
+
+{{- define "tesferry.certificatesPod" -}}
+{{- $name := include "tesferry.name" . -}}
+spec:
+  serviceAccountName: {{ $name }}-certificates
+  restartPolicy: OnFailure
+  volumes:
+    - {{ include "tesferry.configVolume" . }}
+container:
+  name: certificates
+  args:
+    - pod
+    - certificates
+    - --config=/etc/tesferry/config/config.yaml
+    - --namespace={{ .Release.Namespace }}
+    - --prefix={{ $name }}-
+    - --server-secret={{ $name }}-server-tls
+    - --days={{ eq (include "tesferry.issuer" .) "builtin" | ternary (int .Values.certificates.days) 0 }}
+    - --generation={{ int .Values.certificates.generation }}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  volumeMounts:
+    - {name: config, mountPath: /etc/tesferry/config}
+{{- end }}
+{{- $pod := include "tesferry.pod" (set (include "tesferry.certificatesPod" . | fromYaml) "root" $) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $name }}-server-tls, {{ $name }}-client-tls]
+    verbs: [get, update]
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [{{ $name }}-gateway, {{ $name }}-planner, {{ $name }}-transfer, {{ $name }}-verifier]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-certificates}
+subjects:
+  - {{ include "tesferry.subject" $this }}
+---
+apiVersion: batch/v1
+kind: Job
+# A Job cannot be changed, so one that differs has another name.
+metadata: {{- include "tesferry.metadata" (list $ (print "certificates-" (sha256sum $pod | trunc 6))) | nindent 2 }}
+spec:
+  template: {{- $pod | nindent 4 }}
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
+spec:
+  schedule: {{ quote .Values.certificates.schedule }}
+  concurrencyPolicy: Replace
+  successfulJobsHistoryLimit: 1
+  jobTemplate:
+    spec:
+      template: {{- $pod | nindent 8 }}
+{{- /* The Job fills these. No key passes through Helm, and an uninstall still removes them. */}}
+{{- $secrets := list (list $ (include "tesferry.tasksNamespace" $) (print $name "-client-tls")) }}
+{{- if eq (include "tesferry.issuer" .) "builtin" }}
+{{- range list "server" "client" }}
+{{- $secrets = append $secrets (list $ $.Release.Namespace (printf "%s-%s-tls" $name .)) }}
+{{- end }}
+{{- end }}
+{{- range $secrets }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {{- include "tesferry.metadataIn" . | nindent 2 }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- /* Values that the schema accepts one by one, and that cannot work together. */}}
+{{- $config := .Values.config }}{{ $gateway := .Values.gateway }}
+{{- if and $gateway.enabled (gt (max $gateway.replicas $gateway.maxReplicas) 1) (not $gateway.database.secret) }}
+{{- fail "gateway.replicas: several replicas cannot share SQLite. Name a PostgreSQL server in gateway.database.secret." }}
+{{- end }}
+{{- if dig "Gateway" "Database" "" $config }}
+{{- fail "config.Gateway.Database: the config is no Secret. Put the URL in one, and name it in gateway.database.secret." }}
+{{- end }}
+{{- if and .Values.ingress.host (not $gateway.enabled) }}
+{{- fail "ingress.host: an Ingress leads to the gateway, which is off. Set gateway.enabled, or remove the host." }}
+{{- end }}
+{{- range list "VerifierAddress" "ClientTLSSecret" }}
+{{- if dig "Kubernetes" . "" $config }}
+{{- fail (printf "config.Kubernetes.%s: the chart sets this. Remove it." .) }}
+{{- end }}
+{{- end }}
+
+{{- $taken := list .Release.Namespace }}{{ $teams := list }}
+{{- range include "tesferry.namespaces" . | fromJsonArray }}
+{{- $key := empty .team | ternary "tasks" (print "teams." .team) }}
+{{- $section := empty .team | ternary "config" (printf "config.Teams[%s]" .team) }}
+{{- if has .namespace $taken }}
+{{- fail (printf "%s.Kubernetes.JobsNamespace: %q also holds the services or another team, whose Secrets its workers could read. Give it a namespace of its own." $section .namespace) }}
+{{- end }}
+{{- if gt (len .namespace) 63 }}
+{{- fail (printf "%s.Kubernetes.JobsNamespace: %q is over 63 characters. Set a shorter one." $section .namespace) }}
+{{- end }}
+{{- $taken = append $taken .namespace }}{{ $teams = append $teams .team }}
+{{- $cache := dig "Transfer" "Cache" dict $config | default dict }}
+{{- if and .createNamespace $cache.Directory (not $cache.Claim) (ne .podSecurity "privileged") }}
+{{- fail (printf "%s.podSecurity: a cache on each node's disk is a hostPath, which %q refuses. Set it to privileged, or set config.Transfer.Cache.Claim." $key .podSecurity) }}
+{{- end }}
+{{- if and (eq .podSecurity "restricted") (not (dig "Kubernetes" "RunAsUser" 0 $config)) }}
+{{- fail (printf "%s.podSecurity: \"restricted\" refuses images that run as root. Set config.Kubernetes.RunAsUser, such as to 65532." $key) }}
+{{- end }}
+{{- if and (include "tesferry.keys" .section | fromJson) (dig "Kubernetes" "Sidecar" "KeysSecret" "" .section) }}
+{{- fail (printf "%s.Kubernetes.Sidecar.KeysSecret: it names a Secret of keys, and a store's entry has keys too. Remove one of the two." $section) }}
+{{- end }}
+{{- end }}
+{{- range keys .Values.teams }}
+{{- if not (has . $teams) }}
+{{- fail (printf "teams.%s: config.Teams has no team of this name. Add it there, or correct the name." .) }}
+{{- end }}
+{{- end }}

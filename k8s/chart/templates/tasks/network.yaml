@@ -1,0 +1,35 @@
+{{- range $tasks := include "tesferry.namespaces" . | fromJsonArray }}
+{{- /* Where the namespace outlives the release, so may its tasks. */}}
+{{- $annotations := or .keep (not .createNamespace) | ternary "{helm.sh/resource-policy: keep}" "{}" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tesferry.metadataIn" (list $ .namespace "nothing-reaches-a-task") | nindent 2 }}
+  annotations: {{ $annotations }}
+spec:
+  podSelector:
+    matchExpressions:
+      - {key: tesferry/task, operator: Exists}
+  policyTypes: [Ingress]
+{{- range $pods, $label := dict "executors" "tesferry/role: executor" "single-pods" "tesferry/layout: single" }}
+---
+# A cloud's metadata service would give an executor the node's credentials.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "tesferry.metadataIn" (list $ $tasks.namespace (print $pods "-reach-no-metadata-service")) | nindent 2 }}
+  annotations: {{ $annotations }}
+spec:
+  podSelector:
+    matchLabels: { {{- $label -}} }
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
+        - ipBlock: {cidr: "::/0", except: ["fe80::/10", "fd00:ec2::/32"]}
+    - ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+{{- end }}
+{{- end }}

@@ -1,0 +1,50 @@
+{{- define "tesferry.doctorPod" -}}
+{{- $name := include "tesferry.name" . }}{{ $gateway := .Values.gateway -}}
+{{- $hasKeys := or (include "tesferry.keys" .Values.config | fromJson).GenericS3 (dig "Kubernetes" "Sidecar" "KeysSecret" "" .Values.config) -}}
+labels: {tesferry/client: "true", app.kubernetes.io/component: test}
+spec:
+  serviceAccountName: {{ $name }}-planner
+  restartPolicy: Never
+  volumes:
+    {{- include "tesferry.storeVolumes" . | nindent 4 }}
+    - {{ include "tesferry.configVolume" . }}
+    - {{- include "tesferry.tlsVolume" (print $name "-client-tls") | nindent 6 }}
+container:
+  name: doctor
+  args:
+    - doctor
+    - --config=/etc/tesferry/config/config.yaml
+    - --only=cluster
+    - --only=certificates
+    {{- /* A cloud role is not this Pod's, so a bucket that needs one cannot be checked here. */}}
+    {{- if $hasKeys }}
+    - --only=buckets
+    {{- end }}
+    {{- if $gateway.enabled }}
+    - --only=gateway
+    - --gateway=http://{{ $name }}-gateway:8000
+    {{- end }}
+    - --run-task
+    - --planner={{ $name }}-planner:7443
+    - --tls-ca=/etc/tesferry/tls/ca.crt
+    - --tls-cert=/etc/tesferry/tls/tls.crt
+    - --tls-key=/etc/tesferry/tls/tls.key
+  env:
+    - {name: TESFERRY_IMAGE, value: {{ include "tesferry.image" . | quote }}}
+    {{- include "tesferry.storeVariables" . | nindent 4 }}
+    {{- if and $gateway.enabled $gateway.database.secret }}
+    - {{- include "tesferry.databaseVariable" . | nindent 6 }}
+    {{- end }}
+  resources: {{ toJson .Values.planner.resources }}
+  volumeMounts:
+    {{- include "tesferry.storeMounts" . | nindent 4 }}
+    - {name: config, mountPath: /etc/tesferry/config}
+    - {name: tls, mountPath: /etc/tesferry/tls}
+{{- end }}
+
+{{- $pod := include "tesferry.pod" (set (include "tesferry.doctorPod" . | fromYaml) "root" $) | fromYaml }}
+{{- $own := include "tesferry.metadata" (list $ "doctor") | fromYaml }}
+{{- $_ := set $own "annotations" (dict "helm.sh/hook" "test") }}
+apiVersion: v1
+kind: Pod
+{{ merge $pod (dict "metadata" $own) | toYaml }}

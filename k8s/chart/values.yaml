@@ -1,0 +1,107 @@
+# values.schema.json is generated from this file by `make protos`.
+
+image:
+  repository: tesferry
+  tag: "" # By default, the chart's appVersion.
+  # For a private registry. The chart makes a pull Secret of it in each namespace.
+  login: {server: "", username: "", password: ""}
+# Names of pull Secrets of your own. Each must be in this namespace and in those of tasks.
+imagePullSecrets: []
+
+# tesferry's config, as docs/settings.md describes it. The chart moves stores' keys from here to
+# Secrets. `Kubernetes.JobsNamespace` is `<namespace>-tasks` for a release named tesferry, and
+# `<namespace>-<release>-tasks` for any other.
+config:
+  Kubernetes:
+    Layout: single
+    Storage:
+      WorkspaceVolume: workspace
+      volumes:
+        - {name: workspace, emptyDir: {}}
+
+# The namespace in which tasks run.
+tasks:
+  createNamespace: true
+  # `restricted` needs Kubernetes.RunAsUser, and a cache on each node's disk needs `privileged`.
+  podSecurity: baseline
+  serviceAccountAnnotations: {} # Such as a cloud role.
+  quota: {} # A ResourceQuota's `hard`. Tasks that do not fit wait.
+  # Makes the claim `shared`, for `file:` URLs below `path`. Cromwell and Sprocket need it.
+  sharedVolume:
+    size: "" # Empty makes no claim.
+    path: /shared
+    storageClass: ""
+    accessMode: ReadWriteMany
+
+# Each team of `config.Teams` gets a namespace too. Here, by a team's name, are the keys of `tasks`
+# for it. It inherits only `createNamespace` and `podSecurity`.
+teams: {}
+
+gateway:
+  enabled: true
+  replicas: 1 # More than one needs PostgreSQL.
+  maxReplicas: 1
+  database:
+    # A Secret whose key `url` is postgresql://USER:PASSWORD@HOST/NAME. Without it, SQLite.
+    secret: ""
+    key: url
+    # SQLite's claim, which outlives the release. With `persistent: false` there is none, and all
+    # keys and history go with the Pod.
+    persistent: true
+    size: 10Gi
+    storageClass: ""
+  service:
+    type: ClusterIP # The port is plain HTTP, so put TLS in front of any other type.
+    annotations: {}
+  allowFrom: [] # NetworkPolicy peers that may reach the port. Empty admits all, with a key.
+  resources:
+    requests: {cpu: 100m, memory: 300Mi}
+  pod: {} # As `planner.pod`.
+
+ingress:
+  host: "" # Empty makes no Ingress.
+  className: ""
+  annotations: {}
+  tls: true # False if TLS ends before the Ingress, or the controller has its own certificate.
+  tlsSecret: "" # By default `tesferry-ingress-tls`, for cert-manager to fill.
+
+planner:
+  replicas: 2
+  maxReplicas: 10 # Above `replicas`, an autoscaler adds some under load.
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  serviceAccountAnnotations: {}
+  # Takes labels, annotations, nodeSelector, tolerations, affinity, priorityClassName, env, volumes
+  # and volumeMounts.
+  pod: {}
+
+# Only for frontends that run executors themselves. A task on Kubernetes has its own sidecar.
+transfer:
+  replicas: 0
+  maxReplicas: 0
+  resources:
+    requests: {cpu: 100m, memory: 320Mi}
+  serviceAccountAnnotations: {}
+  pod: {}
+
+verifier:
+  replicas: 2
+  maxReplicas: 20
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  serviceAccountAnnotations: {}
+  pod: {}
+
+# What every Pod of this chart starts from, as `planner.pod`. Tasks have templates in `config`.
+pod: {}
+
+# For mutual TLS between the services.
+certificates:
+  issuer: auto # `cert-manager` if a first install finds it, and otherwise `builtin`.
+  days: 365 # They are renewed when a third of this is left.
+  generation: 1 # Raise it to have `builtin` renew them now.
+  schedule: "17 3 * * *" # When renewals are looked for, and passed on by a rolling restart.
+
+# False if you may not create any. `doctor` then cannot see StorageClasses, and the planner cannot
+# use `persistentVolumeTemplates`.
+clusterRoles: true

@@ -1,0 +1,238 @@
+"""What the chart makes of its values, and which values it refuses."""
+
+import json
+import re
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from tesferry import teams
+from tesferry.config import parse_config
+from tesferry.v1.config_pb2 import Config
+from tesferry_planner.planning.plan import check_config
+from tests.support.helm import CHART, RefusedError, render
+from tests.support.manual import REPOSITORY, blocks
+
+pytestmark = pytest.mark.real
+
+KEEP = {"helm.sh/resource-policy": "keep"}
+NODE_CACHE = {"Transfer": {"Cache": {"Directory": "/var/cache/tesferry", "MaxGiB": 100}}}
+
+
+def store(bucket, **fields):
+    return {"Bucket": bucket, "Key": f"KEY-{bucket}", "Secret": f"SECRET-{bucket}", **fields}
+
+
+def config_of(objects):
+    return parse_config(objects.config.encode())
+
+
+def test_the_chart_lints_and_has_the_projects_version():
+    subprocess.run(["helm", "lint", "--strict", CHART], check=True)
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == version
+
+
+def test_the_release_workflow_lints():
+    subprocess.run(["actionlint", REPOSITORY / ".github/workflows/release.yaml"], check=True)
+
+
+@pytest.mark.parametrize("block", blocks("values"), ids=str)
+def test_the_manuals_values_give_a_valid_config(block):
+    check_config(config_of(render(yaml.safe_load(block.text))))
+
+
+def test_releases_of_any_name_have_valid_names_and_share_no_object():
+    seen = set()
+    for release, namespace in [
+        ("tesferry", "123"),
+        ("1.5", "123"),
+        ("true", "no"),
+        ("a" * 53, "n" * 63),
+        ("a" * 52 + "b", "n" * 63),
+    ]:
+        objects = render(release=release, namespace=namespace)
+        for each in objects:
+            metadata, longest = each["metadata"], 52 if each["kind"] == "CronJob" else 63
+            first = "[a-z]" if each["kind"] == "Service" else "[a-z0-9]"
+            assert re.fullmatch(f"{first}[a-z0-9-]{{0,{longest - 2}}}[a-z0-9]", metadata["name"])
+            labels = metadata["labels"].values()
+            assert all(isinstance(text, str) for text in (metadata.get("namespace", ""), *labels))
+            identity = each["kind"], metadata.get("namespace"), metadata["name"]
+            assert identity not in seen
+            seen.add(identity)
+        section = config_of(objects).kubernetes
+        assert objects.names("Namespace") == [section.jobs_namespace]
+        assert section.client_tls_secret in objects.names("Secret", section.jobs_namespace)
+        service, in_namespace, _ = section.verifier_address.split(".")
+        assert service in objects.names("Service", in_namespace)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"gatway": {}}, "gatway"),
+        ({"planner": {"replica": 3}}, "replica"),
+        ({"planner": {"resources": {"request": {}}}}, "request"),
+        ({"pod": {"nodeSelectors": {}}}, "nodeSelectors"),
+        ({"tasks": {"sharedVolume": {"size": "10 GB"}}}, "size"),
+        ({"config": {"GenericS3": [{"Buckett": "a"}]}}, "Buckett"),
+        ({"config": {"Teams": [{"Name": "a", "MaxActiv": 1}]}}, "MaxActiv"),
+        ({"teams": {"lab-b": {}}}, "config.Teams has no team"),
+        ({"gateway": {"replicas": 2}}, "cannot share SQLite"),
+        ({"config": {"Gateway": {"Database": "postgresql://"}}}, "gateway.database.secret"),
+        ({"gateway": {"enabled": False}, "ingress": {"host": "a"}}, "which is off"),
+        ({"config": {"Kubernetes": {"JobsNamespace": "tesferry"}}}, "also holds the services"),
+        ({"config": NODE_CACHE}, "Set it to privileged"),
+        ({"tasks": {"podSecurity": "restricted"}}, "RunAsUser"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(values, words):
+    with pytest.raises(RefusedError, match=words):
+        render(values)
+
+
+def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
+    config = {
+        "GenericS3": [store("top"), store("reference", SharedWithTeams=True)],
+        "Teams": [
+            {"Name": "a", "GenericS3": [store("a")]},
+            {"Name": "b", "Kubernetes": {"JobsNamespace": "own", "ServiceAccount": "runner"}},
+        ],
+    }
+    objects = render(
+        {
+            "config": config,
+            "tasks": {"serviceAccountAnnotations": {"role": "top"}},
+            "teams": {"b": {"serviceAccountAnnotations": {"role": "b"}, "quota": {"pods": 9}}},
+        }
+    )
+    loaded = config_of(objects)
+    spaces = [teams.config_for(loaded, n).kubernetes.jobs_namespace for n in teams.names(loaded)]
+    assert objects.names("Namespace") == sorted(spaces)
+    assert not re.search("KEY-|SECRET-", json.dumps(objects))
+
+    def keys(namespace):
+        entries = objects.file("tesferry-keys", "config.yaml", namespace)["GenericS3"]
+        return [entry["Secret"].removeprefix("SECRET-") for entry in entries]
+
+    def roles(namespace):
+        accounts = [each["metadata"] for each in objects.of("ServiceAccount", namespace)]
+        return {each["name"]: each["annotations"].get("role") for each in accounts}
+
+    assert list(map(keys, spaces)) == [["top", "reference"], ["a", "reference"], ["reference"]]
+    services = objects.file("tesferry-keys", "config.yaml", "tesferry")
+    assert services["Teams"] == [{"Name": "a", "GenericS3": [store("a")]}]
+    assert set(roles(spaces[0]).values()) == {"top"}
+    assert set(roles(spaces[1]).values()) == {None}
+    assert roles("own") == {"runner": "b"}
+    for namespace in spaces[1:]:
+        assert objects.names("Secret", namespace) == ["tesferry-keys"]
+        assert objects.names("NetworkPolicy", namespace) == objects.names(
+            "NetworkPolicy", spaces[0]
+        )
+    assert [each["metadata"]["namespace"] for each in objects.of("ResourceQuota")] == ["own"]
+
+
+def test_every_kind_of_key_goes_to_a_secret():
+    config = {
+        "GenericS3": [store("a")],
+        "GCS": [{"Bucket": "a", "Credentials": "SECRET-"}],
+        "AzureBlob": [{"Account": "aaa", "Key": "KEY-"}, {"Account": "bbb", "SAS": "SECRET-"}],
+        "DRS": [{"Host": "drs.example.org", "Token": "SECRET-"}],
+    }
+    for section in Config.DESCRIPTOR.fields:
+        if section.is_repeated and section.message_type:
+            hidden = [f for f in section.message_type.fields if f.GetOptions().debug_redact]
+            given = {key for entry in config.get(section.json_name, []) for key in entry}
+            assert {field.json_name for field in hidden} <= given
+    objects = render({"config": config})
+    assert not re.search("KEY-|SECRET-", json.dumps(objects))
+    for namespace in ("tesferry", "tesferry-tasks"):
+        assert objects.file("tesferry-keys", "config.yaml", namespace) == config
+
+
+def test_a_namespace_that_holds_a_claim_outlives_the_release():
+    config = {"Teams": [{"Name": "a"}, {"Name": "b"}]}
+    objects = render({"config": config, "teams": {"a": {"sharedVolume": {"size": "1Gi"}}}})
+    kept = [each for each in objects if each["metadata"].get("annotations") == KEEP]
+    assert {(each["kind"], each["metadata"].get("namespace")) for each in kept} == {
+        ("Namespace", None),
+        ("NetworkPolicy", "tesferry-tasks-a"),
+        ("PersistentVolumeClaim", "tesferry-tasks-a"),
+        ("PersistentVolumeClaim", "tesferry"),
+    }
+    assert [each["metadata"]["name"] for each in kept if each["kind"] == "Namespace"] == [
+        "tesferry-tasks-a"
+    ]
+    own = teams.config_for(config_of(objects), "a")
+    assert own.kubernetes.sidecar.transfer_claim in objects.names("PersistentVolumeClaim")
+    assert (own.shared_volume.host_base_path, config_of(objects).shared_volume.ByteSize()) == (
+        "/shared",
+        0,
+    )
+
+
+def test_a_cache_on_the_nodes_needs_only_the_pod_security_level():
+    objects = render({"config": NODE_CACHE, "tasks": {"podSecurity": "privileged"}})
+    assert config_of(objects).transfer.cache.max_gib == 100
+    labels = objects.named("Namespace", "tesferry-tasks")["metadata"]["labels"]
+    assert labels["pod-security.kubernetes.io/enforce"] == "privileged"
+
+
+def test_every_pod_has_the_image_the_pull_secrets_and_the_common_settings():
+    image = {"repository": "example.org/tes", "tag": "2"}
+    image["login"] = {"server": "example.org", "username": "me", "password": "p"}
+    objects = render(
+        {
+            "image": image,
+            "imagePullSecrets": ["own"],
+            "pod": {"nodeSelector": {"pool": "system"}},
+            "verifier": {"pod": {"env": [{"name": "A", "value": "b"}]}},
+        }
+    )
+    pull = [{"name": "own"}, {"name": "tesferry-registry"}]
+    for spec in (pod["spec"] for pod in objects.pods):
+        assert spec["containers"][0]["image"] == "example.org/tes:2"
+        assert (spec["imagePullSecrets"], spec["nodeSelector"]) == (pull, {"pool": "system"})
+    assert json.dumps(objects).count('{"name": "A", "value": "b"}') == 1
+    assert objects.named("ServiceAccount", "task")["imagePullSecrets"] == pull
+    executors = yaml.safe_load(objects.config)["Kubernetes"]["ExecutorPodTemplate"]
+    assert executors == {"spec": {"imagePullSecrets": pull}}
+    for namespace in ("tesferry", "tesferry-tasks"):
+        login = objects.file("tesferry-registry", ".dockerconfigjson", namespace)
+        assert login == {"auths": {"example.org": {"auth": "bWU6cA=="}}}
+
+
+def test_each_service_scales_alone():
+    gateway = {"replicas": 2, "maxReplicas": 4, "database": {"secret": "db"}}
+    objects = render({"planner": {"replicas": 12}, "gateway": gateway})
+    replicas = {e["metadata"]["name"]: e["spec"].get("replicas") for e in objects.of("Deployment")}
+    assert replicas == {"tesferry-planner": 12, "tesferry-gateway": None, "tesferry-verifier": None}
+    assert objects.names("HorizontalPodAutoscaler") == ["tesferry-gateway", "tesferry-verifier"]
+
+
+def test_the_ingress_serves_the_gateway_by_tls():
+    objects = render({"ingress": {"host": "tes.example.org", "className": "nginx"}}, release="lab")
+    (ingress,) = (each["spec"] for each in objects.of("Ingress"))
+    assert ingress["tls"][0]["hosts"] == [ingress["rules"][0]["host"]] == ["tes.example.org"]
+    backend = ingress["rules"][0]["http"]["paths"][0]["backend"]["service"]
+    ports = objects.named("Service", backend["name"])["spec"]["ports"]
+    assert backend["port"] | {"port": 8000} in ports
+
+
+def test_cert_manager_issues_the_certificates_where_it_is_installed():
+    installed = "--api-versions=cert-manager.io/v1"
+    assert not render({"certificates": {"issuer": "builtin"}}, installed).of("Certificate")
+    objects = render({}, installed)
+    issued = {each["spec"]["secretName"]: each["spec"] for each in objects.of("Certificate")}
+    volumes = [volume for pod in objects.pods for volume in pod["spec"]["volumes"]]
+    assert {each["secret"]["secretName"] for each in volumes if each["name"] == "tls"} < {*issued}
+    assert objects.names("Secret", "tesferry") == []
+    assert {each["issuerRef"]["name"] for each in issued.values()} == {*objects.names("Issuer")}
+    verifier = config_of(objects).kubernetes.verifier_address.removesuffix(":7443")
+    assert {verifier, "tesferry-planner"} < {*issued["tesferry-server-tls"]["dnsNames"]}
+    assert "--days=0" in objects.of("Job")[0]["spec"]["template"]["spec"]["containers"][0]["args"]

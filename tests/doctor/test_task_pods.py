@@ -1,0 +1,105 @@
+"""What would stop a task's Pods. tests/k8s has a real cluster's quotas and Pod security."""
+
+import base64
+import json
+from datetime import timedelta
+
+import pytest
+
+from tesferry_cli.authority import issue
+from tests.doctor.checkups import examine, failed
+from tests.support.kube import api_server, quota_message
+
+STORE = {"Endpoint": "http://127.0.0.1:1", "Bucket": "lab"}
+DEFAULT_CLASS = {"storageclass.kubernetes.io/is-default-class": "true"}
+
+
+@pytest.fixture
+def server(tmp_path):
+    with api_server(tmp_path) as server:
+        yield server
+
+
+def check(volume=None, stores=(), **kubernetes):
+    volumes = [{"name": "work"} | (volume or {"emptyDir": {}})]
+    section = {"JobsNamespace": "tasks", "WorkerImage": "tesferry", "Layout": "single"}
+    section |= {"Storage": {"WorkspaceVolume": "work", "volumes": volumes}} | kubernetes
+    return examine({"Kubernetes": section, "GenericS3": list(stores)}, parts=["cluster"])
+
+
+def claim_spec(**spec):
+    return {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}} | spec
+
+
+def ephemeral(**spec):
+    return {"ephemeral": {"volumeClaimTemplate": {"spec": claim_spec(**spec)}}}
+
+
+def add_secret(server, name, files):
+    data = {file: base64.b64encode(text.encode()).decode() for file, text in files.items()}
+    server.create({"kind": "Secret", "metadata": {"name": name}, "data": data})
+
+
+def test_a_cluster_that_can_run_a_task_passes_and_gets_no_object(server):
+    found = check()
+    assert (failed(found), found["admission"].status) == ([], "ok")
+    assert server.objects("Pod") + server.objects("Job") == []
+
+
+def test_a_claim_needs_its_storage_class_or_a_default_one(server):
+    assert "needs a default StorageClass" in check(ephemeral())["StorageClass"].text
+    server.create({"kind": "StorageClass", "metadata": {"name": "fast"}})
+    assert failed(check(ephemeral())) == ["StorageClass"]
+    assert failed(check(ephemeral(storageClassName="fast"))) == []
+    assert 'has: "fast"' in check(ephemeral(storageClassName="fats"))["StorageClass"].remedy
+    server.create({"kind": "StorageClass", "metadata": {"name": "a", "annotations": DEFAULT_CLASS}})
+    assert failed(check(ephemeral())) == []
+
+
+@pytest.mark.parametrize(("bound", "failures"), [("", ["StorageClass"]), ("volume", [])])
+def test_an_existing_claim_needs_a_class_only_until_it_is_bound(server, bound, failures):
+    spec = claim_spec(storageClassName="gone", volumeName=bound)
+    server.create({"kind": "PersistentVolumeClaim", "metadata": {"name": "own"}, "spec": spec})
+    assert failed(check({"persistentVolumeClaim": {"claimName": "own"}})) == failures
+
+
+def test_a_store_needs_keys_for_its_own_endpoint_and_bucket(server):
+    assert 'no keys for "lab"' in check(stores=[STORE])["keys"].text
+    assert failed(check(stores=[STORE | {"Anonymous": True}])) == []
+    keys = {"GenericS3": [STORE | {"Key": "key", "Secret": "secret"}]}
+    add_secret(server, "tesferry-keys", {"config.yaml": json.dumps(keys)})
+    assert check(stores=[STORE])["keys"].status == "ok"
+    other = STORE | {"Bucket": "other"}
+    assert failed(check(stores=[STORE, other])) == ["keys"]
+    add_secret(server, "aws-secret", {"credentials": "[default]"})
+    assert failed(check(stores=[STORE, other])) == []
+
+
+def test_a_secret_that_a_pod_cannot_start_without_must_exist(server):
+    assert '"netrc"' in check(Sidecar={"NetrcSecret": "netrc"})["Secrets"].text
+    server.create(
+        {"kind": "PersistentVolumeClaim", "metadata": {"name": "own"}}
+        | {"spec": claim_spec(volumeName="bound")}
+    )
+    split = {"volume": {"persistentVolumeClaim": {"claimName": "own"}}, "Layout": "split"}
+    assert '"tesferry-client-tls"' in check(**split)["Secrets"].text
+    pem = issue(["planner"], timedelta(minutes=1), None)["client.crt"].decode()
+    add_secret(server, "tesferry-client-tls", {"tls.crt": pem})
+    found = check(**split)
+    assert (found["Secrets"].status, found["certificate"].status) == ("ok", "warn")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "status", "remedy"),
+    [
+        (quota_message("Pod", "p", 0, 0), "FAIL", "Raise the quota"),
+        (quota_message("Pod", "p", 10, 10), "warn", "Tasks wait"),
+        ('pods "p" is forbidden: failed quota: q: must specify limits.cpu', "FAIL", "LimitRange"),
+        ('pods "p" is forbidden: violates PodSecurity "restricted:latest"', "FAIL", "RunAsUser"),
+        ('pods is forbidden: User "me" cannot create resource "pods"', "skip", "administrator"),
+    ],
+)
+def test_each_refusal_of_a_pod_has_its_remedy(server, refusal, status, remedy):
+    server.fail(403, "create", "Pod", message=refusal)
+    found = check()["admission"]
+    assert (found.status, remedy in found.remedy) == (status, True)
