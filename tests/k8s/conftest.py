@@ -12,17 +12,18 @@ from tests.k8s.lab import open_lab
 _AT_ONCE = 9
 # After this, a test that hangs fails alone, and the others report their own outcomes.
 _SECONDS_FOR_ALL = 1200
+_SLOW = ("test_placement.py", "test_queueing.py")
 _started = {}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that have the cluster to themselves go first."""
+    """The tests that have the cluster to themselves go first, and then the slowest."""
     for item in items:
         if item.path.parent == HERE:
             item.add_marker(pytest.mark.k8s)
             item.add_marker(pytest.mark.timeout(1800))
-    items.sort(key=_overlaps)
+    items.sort(key=lambda item: (_overlaps(item), _overlaps(item) and item.path.name not in _SLOW))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -54,16 +54,42 @@ class Cluster:
         self.admin = yaml.safe_load(Path(self.admin_path).read_text())
         self.audit_log = HOME / "state/logs/audit.log"
         self.deployed = None
-        self._nodes_lock = threading.Lock()
+        self._second_node_lock = threading.Lock()
 
-    def add_node(self):
-        """Have the second node running. After `kill_node` it comes back empty."""
-        with self._nodes_lock:
+    @contextmanager
+    def second_node(self):
+        """Have the second node running, for one test at a time. A killed one comes back empty."""
+        with self._second_node_lock:
             subprocess.run([HERE / "cluster/cluster", "add-node"], check=True)
+            yield
 
     def kill_node(self):
         """End the second node and its Pods at once, and tell Kubernetes nothing."""
         subprocess.run([HERE / "cluster/cluster", "kill-node"], check=True)
+
+    def restart_api_server(self):
+        """Kill it, and wait until its successor is ready."""
+        pid = HOME / "state/api.pid"
+        killed = pid.read_text()
+        subprocess.run([HERE / "cluster/cluster", "restart-api"], check=True)
+        ready = (HERE / "cluster/cluster", "exec", "kubectl", "get", "--raw=/readyz")
+        eventually(lambda: pid.read_text() != killed)
+        eventually(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
+
+    def limit_pods(self, name, count):
+        """Allow that many Pods of the PriorityClass `name`. Returns a Pod template that has it."""
+        scope = {"scopeName": "PriorityClass", "operator": "In", "values": [name]}
+        self.apply(manifest("PriorityClass", name, "scheduling.k8s.io/v1", value=0))
+        self.set_quota(name, count, TASKS, scopeSelector={"matchExpressions": [scope]})
+        return {"spec": {"priorityClassName": name}}
+
+    def set_quota(self, name, pods, namespace, **scope):
+        """Returns once the quota is in force."""
+        hard, path = {"pods": str(pods)}, f"/api/v1/namespaces/{namespace}/resourcequotas/{name}"
+        self.apply(
+            manifest("ResourceQuota", name, spec={"hard": hard} | scope), namespace=namespace
+        )
+        eventually(lambda: self.request("GET", path).json()["status"].get("hard") == hard)
 
     def run(self, *command, feed=""):
         done = subprocess.run(
@@ -122,7 +148,7 @@ class Cluster:
         return self._http.request("GET", f"http://{pod['status']['podIP']}:9090").data.decode()
 
     def deploy(self, directory):
-        """Apply a directory of k8s/, and wait until only its replicas run. Returns any warning."""
+        """Apply a directory, as seen from k8s/, and await its replicas. Returns any warning."""
         if self.deployed == directory:
             return ""
         warnings = self.kubectl("apply", "--kustomize", K8S / directory).stderr

@@ -17,6 +17,7 @@ from tests.support.services import client_of, config_of, task_of
 
 in_both_layouts = pytest.mark.parametrize("layout", ["split", "single"])
 KINDS = ("configmaps", "secrets", "jobs", "pods", "persistentvolumeclaims", "persistentvolumes")
+AWAIT_GO = "until [ -e /v/go ]; do sleep 0.2; done"
 
 
 def shell(script, image=BUSYBOX, **fields):
@@ -166,13 +167,13 @@ class Lab:
 
 
 @contextmanager
-def open_lab(cluster):
-    if cluster.deployed != "overlays/local":
+def open_lab(cluster, overlay="overlays/local"):
+    if cluster.deployed != overlay:
         keys = {"config.yaml": json.dumps({"GenericS3": [cluster.bucket.entry()]})}
         cluster.apply(*(manifest("Namespace", name) for name in (TASKS, "tesferry")))
         for namespace in ("tesferry", TASKS):
             cluster.add_secret("tesferry-keys", keys, namespace)
-        assert cluster.deploy("overlays/local") == ""
+        assert cluster.deploy(overlay) == ""
     with pytest.MonkeyPatch.context() as patch, cluster.client() as client:
         patch.setenv("KUBECONFIG", cluster.kubeconfig("planner", "tesferry"))
         yield Lab(cluster, client)

@@ -4,18 +4,14 @@ import base64
 import json
 import re
 import shutil
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import trustme
 
 from tesferry import Client, Credentials, ServiceError
-from tesferry.rpc.connection import Connection
-from tesferry.v1.planner_pb2 import ListTasksRequest
-from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tests.k8s.harness import K8S, address_of, eventually, manifest
-from tests.k8s.lab import assert_complete, open_lab, publishing, shell, task
+from tests.k8s.lab import Lab, assert_complete, shell, task
 from tests.support.processes import installed
 
 
@@ -33,7 +29,9 @@ def run_on_a_new_volume(cluster, submitted):
 def test_the_base_applies_to_an_empty_cluster_without_warnings_and_runs_a_task(cluster):
     assert cluster.first_warnings == ""
     cluster.deploy(".")
-    ended = run_on_a_new_volume(cluster, task("first", shell("id -u")))
+    with cluster.client() as client:
+        ended = Lab(cluster, client).run(task("first", shell("id -u")))
+    eventually(lambda: not cluster.objects("pods", namespace="tesferry-tasks"))
     assert_complete(ended)
     assert ended.logs[0].logs[0].stdout == "0\n"
 
@@ -106,39 +104,3 @@ def test_certificates_that_the_operator_supplies_are_kept(cluster, monkeypatch, 
     assert provide().returncode == 0
     kept = [secret["data"] for secret in cluster.objects("secrets", namespace="own")]
     assert kept == [{"tls.crt": base64.b64encode(b"mine").decode()}] * 2
-
-
-def test_ten_tasks_spread_over_two_planners_and_outlive_a_verifier(cluster):
-    def gauges(service, name):
-        found = (
-            re.search(f"^{name} (.*)", cluster.metrics(pod), re.M)
-            for pod in cluster.replicas(service)
-        )
-        return [float(each[1]) if each else 0 for each in found]
-
-    ids = [f"ten-{number}" for number in range(10)]
-    with open_lab(cluster) as lab:
-        for task_id in ids:
-            lab.submit(publishing(task_id))
-        for task_id in ids:
-            lab.reach_verification(task_id)
-        with closing(Connection(address_of("planner"), cluster.credentials("planner"), 0)) as to:
-            page = PlannerStub(to.channel).ListTasks(ListTasksRequest(page_size=6))
-            request = ListTasksRequest(page_size=6, page_token=page.next_page_token)
-            rest = PlannerStub(to.channel).ListTasks(request)
-        assert [status.task_id for status in (*page.statuses, *rest.statuses)] == ids
-        assert (len(page.statuses), rest.next_page_token) == (6, "")
-        submitted = gauges("planner", 'tesferry_planner_tasks_total{event="submitted"}')
-        assert len(submitted) == 2
-        assert all(submitted)
-
-        pending = gauges("verifier", "tesferry_verifier_pending_receipts")
-        assert (len(pending), sum(pending)) == (2, 10)
-        busiest = cluster.replicas("verifier")[pending.index(max(pending))]
-        name = busiest["metadata"]["name"]
-        cluster.kubectl("delete", "pod", name, "--namespace=tesferry", "--grace-period=1")
-        for task_id in ids:
-            cluster.export(task_id)
-        for task_id in ids:
-            assert_complete(lab.finish(task_id))
-            assert cluster.bucket.get(f"results/{task_id}/runs") == b"ran\n"

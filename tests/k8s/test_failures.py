@@ -115,13 +115,13 @@ def test_a_worker_lost_while_staging_is_replaced_and_stages_again(lab):
     assert [log.stdout for log in ended.logs[0].logs] == ["f\nslow"]
 
 
-def test_a_worker_lost_during_an_executor_ends_the_task_and_the_executor(lab):
-    lab.submit(task("lost", SLEEP))
+def test_a_single_pod_lost_during_an_executor_ends_the_task_and_the_executor(lab):
+    lab.submit(task("lost", SLEEP), local_config(Layout="single"))
     lab.reach_executor("lost")
     lab.cluster.delete(lab.pod("lost", "worker"))
     state, logs = ending(lab.finish("lost"))
     assert state == "SYSTEM_ERROR"
-    assert "its worker was lost" in logs
+    assert "worker was lost" in logs
 
 
 def test_a_worker_lost_as_its_executor_ends_is_replaced_and_publishes(lab):

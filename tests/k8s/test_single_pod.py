@@ -5,6 +5,7 @@ import threading
 from tesferry.v1.task_pb2 import State
 from tests.k8s.harness import TASKS, eventually
 from tests.k8s.lab import (
+    AWAIT_GO,
     assert_complete,
     ending,
     local_config,
@@ -15,8 +16,6 @@ from tests.k8s.lab import (
     task,
     web_server,
 )
-
-AWAIT_GO = "until [ -e /v/go ]; do sleep 0.2; done"
 
 
 def test_an_executor_sees_nothing_of_the_worker_the_sidecar_or_the_next_executor(lab):

@@ -1,23 +1,8 @@
 """What only the split layout has: executors that wait, and that outlive their worker."""
 
 from tesferry.v1.task_pb2 import State
-from tests.k8s.harness import TASKS, eventually, manifest
+from tests.k8s.harness import eventually
 from tests.k8s.lab import assert_complete, ending, local_config, shell, stdouts, task
-
-
-def under_quota(lab, name, pods):
-    """A config whose executors, and no other Pods, count against a quota of that many."""
-    scope = {"scopeName": "PriorityClass", "operator": "In", "values": [name]}
-    spec = {"hard": {"pods": pods}, "scopeSelector": {"matchExpressions": [scope]}}
-    lab.cluster.apply(
-        manifest("PriorityClass", name, "scheduling.k8s.io/v1", value=0),
-        manifest("ResourceQuota", name, spec=spec),
-    )
-    path = f"/api/v1/namespaces/{TASKS}/resourcequotas/{name}"
-    eventually(
-        lambda: lab.cluster.request("GET", path).json()["status"].get("hard") == spec["hard"]
-    )
-    return {"ExecutorPodTemplate": {"spec": {"priorityClassName": name}}}
 
 
 def test_a_replacement_worker_adopts_a_running_executor(lab):
@@ -35,11 +20,12 @@ def test_a_replacement_worker_adopts_a_running_executor(lab):
 
 
 def test_an_executor_waits_for_quota_and_so_does_its_workers_replacement(lab):
-    lab.submit(task("patient", shell("echo ran")), local_config(**under_quota(lab, "patient", "0")))
+    template = lab.cluster.limit_pods("patient", 0)
+    lab.submit(task("patient", shell("echo ran")), local_config(ExecutorPodTemplate=template))
     status = lab.reach("patient", lambda status: "exceeded quota: patient" in status.detail)
     assert status.state == State.QUEUED
     lab.lose_worker("patient")
-    under_quota(lab, "patient", "1")
+    lab.cluster.limit_pods("patient", 1)
     ended = lab.finish("patient")
     assert_complete(ended)
     assert stdouts(ended) == ["ran\n"]

@@ -17,13 +17,17 @@ def installed_release():
     with home.with_suffix(".lock").open("w") as lock, tempfile.TemporaryDirectory() as source:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Each pytest-xdist process comes here.
         if not (stamp := home / "installed").exists():
-            archive = subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY)
-            subprocess.run(["tar", "--extract", "--directory", source], input=archive, check=True)
+            extract_release(source)
             _python("-m", "venv", "--clear", "--without-pip", home)
             pip = "-m", "pip", "--python", home / "bin/python", "install", "--no-compile"
             _python(*pip, "--constraint", f"{source}/constraints.txt", source)
             stamp.touch()
     return home / "bin"
+
+
+def extract_release(directory):
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY)
+    subprocess.run(["tar", "--extract", "--directory", directory], input=archive, check=True)
 
 
 def _python(*arguments):
