@@ -187,6 +187,21 @@ def test_the_controller_still_notices_a_lost_pod(kube, api, fault):
     assert leftovers(kube) == []
 
 
+@pytest.mark.parametrize("code", [410, 429])
+def test_the_controller_catches_up_after_its_watches_were_refused(kube, api, code):
+    with planner() as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1")
+        eventually(lambda: kube.count("watch", "Pod"))
+        kube.fail(code, "list" if code == 429 else "watch")
+        kube.expire()
+        lists = kube.count("list", "Pod")
+        eventually(lambda: kube.count("list", "Pod") >= lists + 2)
+        kubelet.disrupt(kube, pod, "EvictionByEvictionAPI")
+        kube.recover()
+        assert "EvictionByEvictionAPI" in ending(client, "task-1")[1]
+
+
 def test_one_stream_gives_a_snapshot_and_then_changes_and_releases(kube):
     states, is_whole, cancel = {}, threading.Event(), CancelToken()
 

@@ -1,0 +1,56 @@
+"""Whichever step of a submit or a release fails, all of the task goes, and nothing else."""
+
+import pytest
+
+from tesferry import ClusterError
+from tesferry_kube import records
+from tesferry_kube.records import Record
+from tesferry_planner.controller import submissions
+from tests.planner_cluster.planners import SPLIT, document, leftovers, planner
+from tests.support.kube import eventually
+from tests.support.services import config_of, task_of
+
+
+@pytest.mark.parametrize("kind", ["Secret", "PersistentVolumeClaim", "Job"])
+def test_a_submit_that_is_refused_halfway_leaves_nothing(kube, kind):
+    with planner(embedded=True, **SPLIT) as client:
+        kube.fail(422, "create", kind)
+        with pytest.raises(ClusterError, match=f"refused a {kind}"):
+            client.submit(task_of())
+    assert leftovers(kube) == []
+
+
+def test_the_controller_removes_what_a_planner_that_died_in_mid_submit_left(kube, api):
+    submission = submissions.prepare(task_of(), config_of(document(**SPLIT)))
+    head, objects = submissions.first_objects(submission)
+    head.status.create_time.FromSeconds(1)
+    record = Record(api, api.create(records.head_manifest(head, "tasks")))
+    for each in objects[:-1]:
+        record.own(each)
+    with planner():
+        eventually(lambda: not leftovers(kube))
+
+
+@pytest.mark.parametrize("kind", ["Job", "Pod", "PersistentVolumeClaim", "Secret"])
+def test_the_record_outlives_a_failed_release_and_another_planner_finishes_it(kube, kind):
+    with planner(embedded=True, **SPLIT) as client:
+        client.submit(task_of())
+        client.cancel("task-1")
+        kube.fail(422, "deletecollection", kind)
+        with pytest.raises(ClusterError, match=f"refused a {kind}"):
+            client.release("task-1")
+    assert "task-task-1" in leftovers(kube)
+    kube.recover()
+    with planner():
+        eventually(lambda: not leftovers(kube))
+
+
+def test_anothers_object_with_the_tasks_label_is_left_alone(kube):
+    labels = {"tesferry/task": "task-1", "tesferry/owner": "another"}
+    for kind in ("Secret", "Pod"):
+        kube.create({"kind": kind, "metadata": {"name": "foreign", "labels": labels}})
+    with planner(**SPLIT) as client:
+        client.submit(task_of())
+        client.cancel("task-1")
+        client.release("task-1")
+    assert leftovers(kube) == ["foreign", "foreign"]

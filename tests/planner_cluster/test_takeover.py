@@ -1,0 +1,121 @@
+"""Two workers for one task: the later one goes on, and the earlier one can change nothing."""
+
+import pytest
+
+from tesferry import CanceledError, TesferryError
+from tesferry.v1.planner_pb2 import Phase
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import State, TaskLog
+from tesferry.v1.verifier_pb2 import VerifyRequest
+from tesferry_kube.manifests import Manifests
+from tesferry_kube.records import Record
+from tesferry_planner.controller.diagnosis import Diagnosis
+from tesferry_planner.controller.supervision import conclude
+from tesferry_worker import task_log
+from tesferry_worker.pod.executor_pods import SplitRuntime
+from tesferry_worker.pod.record_writer import SinglePodWriter
+from tesferry_worker.runtimes.interface import Step
+from tests.planner_cluster.planners import SPLIT, planner
+from tests.support import kubelet
+from tests.support.services import task_of
+
+LATE = Checkpoint(log=TaskLog(system_logs=["late"]))
+WRITES = {
+    "begin an executor": lambda writer: writer.begin_executor(1),
+    "show progress": lambda writer: writer.show_running("late"),
+    "save a checkpoint": lambda writer: writer.save(LATE),
+    "hand over": lambda writer: writer.hand_over(VerifyRequest()),
+    "end the task": lambda writer: writer.finish(keeps_workspace=False),
+}
+
+
+@pytest.fixture
+def client(kube):
+    with planner(embedded=True, **SPLIT) as client:
+        client.submit(task_of())
+        yield client
+
+
+@pytest.fixture
+def record(api, client):
+    return Record.require(api, "task-1")
+
+
+def worker(record, name):
+    """The writer of a worker that has claimed the task, with its own copy of the record."""
+    task = task_log.new_attempt(record.submission().task)
+    task.state = State.COMPLETE
+    writer = SinglePodWriter(record.reread(), name, task)
+    writer.claim()
+    return writer
+
+
+def by_a_replacement(record):
+    worker(record, "second")
+
+
+def by_a_planner(record):
+    conclude(record.reread(), Diagnosis(failure="was lost"))
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("displace", [by_a_replacement, by_a_planner])
+def test_a_displaced_worker_exits_at_its_next_write_and_changes_nothing(record, displace, write):
+    first = worker(record, "first")
+    first.save(Checkpoint(log=TaskLog(system_logs=["in time"])))
+    displace(record)
+    expected = record.reread().head
+    with pytest.raises(SystemExit):
+        WRITES[write](first)
+    record.refresh()
+    assert (record.head, record.checkpoint().log.system_logs) == (expected, ["in time"])
+
+
+def test_no_worker_can_claim_a_task_that_was_handed_over(record):
+    worker(record, "first").hand_over(VerifyRequest())
+    head = worker(record, "second").record.head
+    assert (head.worker, head.status.phase) == ("", Phase.PHASE_VERIFYING)
+
+
+def test_a_planner_does_not_end_a_task_that_a_worker_has_claimed_since_it_looked(record):
+    worker(record, "first")
+    conclude(record, Diagnosis(failure="could not start"))
+    assert record.reread().head.status.state == State.INITIALIZING
+
+
+def test_a_cancel_that_a_worker_has_not_seen_yet_starts_no_executor(kube, client, record):
+    first = worker(record, kubelet.run_pod(kube, kubelet.create_pod(kube, "worker-task-1")))
+    client.cancel("task-1")
+    with pytest.raises(CanceledError):
+        first.begin_executor(0)
+    first.finish(keeps_workspace=True)
+    status = client.status("task-1")
+    assert (status.state, status.keeps_workspace, first.executors_begun) == (State.CANCELED, 0, 0)
+
+
+def adopt(record, tmp_path):
+    """The log that a replacement gives for the executor that the first worker began."""
+    second, submission = worker(record, "second"), record.submission()
+    assert second.executors_begun == 1
+    step = Step(0, submission.task.executors[0], submission.plan, str(tmp_path), was_begun=True)
+    return SplitRuntime(second, Manifests(submission), submission.task).run(step)
+
+
+def test_a_replacement_takes_the_exit_code_of_the_executor_that_was_running(kube, record, tmp_path):
+    def end_when_watched(request):
+        if request[:2] == ("watch", "Pod"):
+            kubelet.end_pod(kube, "executor0-task-1", exit_code=3)
+
+    worker(record, "first").begin_executor(0)
+    record.own(Manifests(record.submission()).executor_pod(0))
+    kubelet.run_pod(kube, "executor0-task-1")
+    kube.intercept = end_when_watched
+    assert adopt(record, tmp_path).exit_code == 3
+    assert kube.count("create", "Pod") == 1
+
+
+def test_a_replacement_never_starts_an_executor_whose_pod_has_gone(kube, record, tmp_path):
+    worker(record, "first").begin_executor(0)
+    with pytest.raises(TesferryError, match="its worker was lost"):
+        adopt(record, tmp_path)
+    assert kube.count("create", "Pod") == 0
