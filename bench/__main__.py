@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from bench import api, cache, gateway, mounts, replicas, scale
+from bench import api, cache, cluster, gateway, mounts, replicas, scale
 from bench.chart import chart
 from bench.figures import HEADER, command
 from tests.support.s3 import KEY, REGION, SECRET, S3Server, minio_server
@@ -20,6 +20,7 @@ CASES = {
         *(mounts.mounted, mounts.clone, mounts.bind),
         *(cache.scatter, cache.cached),
         *(gateway.history, gateway.polls, gateway.burst, gateway.ending),
+        *(cluster.cluster, cluster.quota),
         *(scale.verifying, replicas.replicas, scale.startup, scale.planning, scale.memory),
     )
 }

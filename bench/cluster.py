@@ -25,7 +25,7 @@ def cluster(lab):
         yield from waiting_tasks(nodes, client, 20, 2000)
 
 
-def burst(lab):
+def quota(lab):
     with deployed() as (nodes, client):
         yield from rationed_tasks(nodes, client, 200)
 

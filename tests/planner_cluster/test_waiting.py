@@ -1,18 +1,28 @@
 """Waiting is not failing: quotas, nodes and queue managers, and what can never start."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tesferry import ClusterError
+from tesferry import ClusterError, task_document
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Checkpoint, Queueing, TaskHead
 from tesferry.v1.task_pb2 import State, TaskLog
 from tesferry_kube import pods
 from tesferry_kube.records import Record
-from tests.planner_cluster.planners import OWN_CLAIM, SPLIT, ending, leftovers, planner, shows
+from tests.planner_cluster.planners import (
+    OWN_CLAIM,
+    SPLIT,
+    document,
+    ending,
+    leftovers,
+    planner,
+    shows,
+)
 from tests.support import kubelet
 from tests.support.kube import eventually, quota_message, timestamp
+from tests.support.processes import BIN, background
 from tests.support.services import task_of
 
 FULL = quota_message("Pod", "worker-x", 4, 4)
@@ -67,6 +77,18 @@ def test_a_quota_on_the_record_refuses_a_submit_for_now(kube, kind):
         assert leftovers(kube) == []
         kube.quota.clear()
         assert client.submit(task_of()).state == State.QUEUED
+
+
+def test_run_waits_for_room_for_its_record(kube, tmp_path):
+    kube.quota["ConfigMap"] = 0
+    config, task = tmp_path / "config.json", tmp_path / "task.json"
+    config.write_text(json.dumps(document()))
+    task.write_text(json.dumps(task_document(task_of())))
+    command = (BIN / "tesferry", "run", task, "--config", config, "--runtime", "kubernetes")
+    with background(*command):
+        eventually(lambda: kube.count("create", "ConfigMap") > 1)
+        kube.quota.clear()
+        eventually(lambda: jobs(kube) == {"task-1"})
 
 
 def test_a_checkpoint_is_stored_though_records_fill_the_quota_on_secrets(kube, api):
