@@ -159,7 +159,7 @@ class SinglePodWriter(RecordWriter):
     The init container's reaches the worker container as a file.
     """
 
-    _latest: Checkpoint | None = None
+    _latest = Checkpoint()
 
     def load(self) -> Checkpoint:
         if not _STAGED_CHECKPOINT.exists():
@@ -176,7 +176,8 @@ class SinglePodWriter(RecordWriter):
             super().save(checkpoint)
 
     def leave_for_worker_container(self) -> None:
-        _STAGED_CHECKPOINT.write_bytes(checkpoint_of(self._task).SerializeToString())
+        """The checkpoint from just before the executor, which alone has the cache's binds."""
+        _STAGED_CHECKPOINT.write_bytes(self._latest.SerializeToString())
 
     def hand_over(self, proof: VerifyRequest) -> None:
         """Store the receipts, and leave their verification to the planners."""
