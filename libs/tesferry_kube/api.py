@@ -1,6 +1,7 @@
 """The Kubernetes API, for objects as plain dicts."""
 
 import json
+import math
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,8 @@ Labels = Mapping[str, str]
 _TIMEOUT = 60  # Longer than any watch, which may be silent throughout.
 _PAGE = 100
 _FIRST_BACKOFF_SECONDS = 0.5
+# An API server that has just started denies everything, until it has read the roles.
+_STARTUP_SECONDS = 15
 
 
 class _Resource(NamedTuple):
@@ -86,6 +89,8 @@ class Api:
         self.namespace = namespace
         self._patience = patience
         self._endpoint = find_endpoint()
+        # When the server first answered after a silence. None during the silence.
+        self._back_since: float | None = -math.inf
 
     def close(self) -> None:
         self._endpoint.pool.clear()
@@ -162,7 +167,7 @@ class Api:
         cancel.check()
         try:
             with (
-                self._reaching(),
+                self._reaching(cancel),
                 closing(
                     self._send("GET", kind, watch="true", allowWatchBookmarks="true", **query)
                 ) as lines,
@@ -241,15 +246,22 @@ class Api:
             retries=False,
             preload_content=False,
         )
+        back_since = self._back_since = self._back_since or time.monotonic()
         if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-            raise refusals.error_of_response(method, kind, response)
+            error = refusals.error_of_response(method, kind, response)
+            is_starting = time.monotonic() - back_since < _STARTUP_SECONDS
+            if is_starting and error.reason == Reason.REASON_ACCESS_DENIED:
+                raise ClusterError(Reason.REASON_UNAVAILABLE, str(error))
+            raise error
         return response
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _reaching(self, cancel: CancelToken | None = None) -> Iterator[None]:
         try:
             yield
         except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
+            if not (cancel and cancel.is_canceled):
+                self._back_since = None
             raise ClusterError(
                 Reason.REASON_UNAVAILABLE,
                 f"Kubernetes at {self._endpoint.url} did not answer ({type(error).__name__}). "

@@ -2,14 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 from tesferry import CanceledError, CancelToken, ClusterError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_kube import refusals
-from tesferry_kube.api import QuotaError
+from tesferry_kube.api import Api, QuotaError
 from tesferry_kube.cache import Cache
 from tests.support.kube import eventually
 
@@ -120,6 +120,20 @@ def test_a_missing_right_names_its_remedy(kube, api):
     with pytest.raises(ClusterError, match="Check the namespace's roles") as refusal:
         api.get("Secret", "a")
     assert refusal.value.reason == Reason.REASON_ACCESS_DENIED
+
+
+def test_a_denial_just_after_an_outage_is_waited_out_and_a_later_one_is_not(kube, monkeypatch):
+    with closing(Api("tasks", patience=0)) as api:
+        kube.stop()
+        with pytest.raises(ClusterError, match="did not answer"):
+            api.get("Secret", "a")
+        kube.start()
+        kube.forbidden.add(("get", "Secret"))
+        for seconds, reason in ((600, Reason.REASON_UNAVAILABLE), (0, Reason.REASON_ACCESS_DENIED)):
+            monkeypatch.setattr("tesferry_kube.api._STARTUP_SECONDS", seconds)
+            with pytest.raises(ClusterError, match="forbidden") as refusal:
+                api.get("Secret", "a")
+            assert refusal.value.reason == reason
 
 
 @contextmanager

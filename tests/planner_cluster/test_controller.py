@@ -172,7 +172,8 @@ def test_a_dead_planners_lease_is_taken_once_it_has_run_out(kube):
 
 
 @pytest.mark.parametrize("fault", ["restart", "the first release's Role"])
-def test_the_controller_still_notices_a_lost_pod(kube, api, fault):
+def test_the_controller_still_notices_a_lost_pod(kube, api, fault, monkeypatch):
+    monkeypatch.setattr("tesferry_kube.api._STARTUP_SECONDS", 0)
     if fault != "restart":
         kube.forbidden = {(v, kind) for kind, verbs in CONTROLLER_VERBS.items() for v in verbs}
     with planner() as client:
