@@ -39,6 +39,10 @@ class Place:
     # Those of the directory and of the root, once known. A directory's places share the list.
     identities: list[Identity]
 
+    def device(self) -> int:
+        """That of the directory."""
+        return (self.identities or [_identity(".", self.directory)])[0][0]
+
     def has_moved(self) -> bool:
         """Whether the open directory is no longer the one that its path names.
 

@@ -5,18 +5,25 @@ import hashlib
 import itertools
 import os
 import secrets
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
 from tesferry.files.places import Place
 from tesferry.files.rooted import list_directory
 from tesferry.v1.failure_pb2 import Reason
 
+if TYPE_CHECKING:
+    from tesferry_transfer.filesystem.group_sync import GroupSync
+
 TEMPORARY_PREFIX = ".tesferry-"
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+# A shared sync costs the whole filesystem something, so a call with few files makes none.
+_SYNCED_ALONE = 64
 
 
 @dataclass(slots=True)
@@ -41,6 +48,8 @@ class TemporaryFiles:
         self._ours = f"{self._owned}{secrets.token_hex(6)}-"
         self._numbers = itertools.count()
         self._swept: set[str] = set()
+        self._groups: dict[int, GroupSync | None] = {}
+        self._lock = threading.Lock()
 
     @contextmanager
     def replacing(self, place: Place, mode: int, *, durable: bool) -> Iterator[TemporaryFile]:
@@ -49,7 +58,8 @@ class TemporaryFiles:
         A `durable` file is synced, and is named only if its directory has not been moved.
         """
         self._sweep(place)
-        name = f"{self._ours}{next(self._numbers)}"
+        name = f"{self._ours}{(number := next(self._numbers))}"
+        sync = self._shared_sync(place) if durable and number >= _SYNCED_ALONE else os.fsync
         temporary = TemporaryFile(os.open(name, _CREATE, 0o600, dir_fd=place.directory), mode)
         with removed_on_failure(place.directory, name):
             try:
@@ -58,13 +68,31 @@ class TemporaryFiles:
                     os.fchmod(temporary.fd, temporary.mode)
                 set_mtime(temporary.fd, temporary.mtime_ns)
                 if durable:
-                    os.fsync(temporary.fd)
+                    sync(temporary.fd)
             finally:
                 os.close(temporary.fd)
             if durable:
                 require_in_place(place)
             with _needed_for_rename("rename"):
                 os.rename(name, place.name, src_dir_fd=place.directory, dst_dir_fd=place.directory)
+
+    def close(self) -> None:
+        while self._groups:
+            if group := self._groups.popitem()[1]:
+                group.close()
+
+    def _shared_sync(self, place: Place) -> Callable[[int], None]:
+        device = place.device()
+        with self._lock:
+            if device not in self._groups:
+                from tesferry_transfer.filesystem import group_sync  # Few calls get this far.
+
+                self._groups[device] = None
+                with suppress(OSError):  # A drop box cannot be opened for reading.
+                    if group_sync.has_reliable_syncfs(device):
+                        self._groups[device] = group_sync.GroupSync(place.directory)
+            group = self._groups[device]
+        return group.sync if group else os.fsync
 
     def _sweep(self, place: Place) -> None:
         directory = f"{place.root}/{place.path}".rpartition("/")[0]

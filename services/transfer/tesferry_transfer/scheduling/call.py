@@ -65,5 +65,6 @@ class Call:
 
     def close(self) -> None:
         """Close the stores. No work may be running."""
+        self.temporary_files.close()
         while self._opened:
             self._opened.popitem()[1].close()
