@@ -53,3 +53,61 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Calls keep arriving without a valid token.
+
+  # Without a gateway, the first three rules work on the series of tesferry_planner_.
+  - name: tesferry-tasks
+    rules:
+      - alert: TesferryTasksFail
+        expr: >
+          sum by (team) (increase(tesferry_gateway_tasks_ended_total{state="SYSTEM_ERROR"}[30m])) >= 3
+          and sum by (team) (increase(tesferry_gateway_tasks_ended_total{state="SYSTEM_ERROR"}[30m]))
+            > 0.1 * sum by (team) (increase(tesferry_gateway_tasks_ended_total[30m]))
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Over a tenth of team {{ $labels.team }}'s tasks end as SYSTEM_ERROR.
+            tesferry_gateway_task_failures_total has the phase and the cause.
+
+      - alert: TesferryExecutorsFail
+        expr: >
+          sum by (team) (increase(tesferry_gateway_tasks_ended_total{state="EXECUTOR_ERROR"}[1h])) >= 20
+          and sum by (team) (increase(tesferry_gateway_tasks_ended_total{state="EXECUTOR_ERROR"}[1h]))
+            > 0.5 * sum by (team) (increase(tesferry_gateway_tasks_ended_total[1h]))
+        labels: {severity: warning}
+        annotations:
+          summary: Most of team {{ $labels.team }}'s tasks end as EXECUTOR_ERROR.
+
+      - alert: TesferryTasksRetryOften
+        expr: sum by (store) (rate(tesferry_gateway_task_retries_total[30m])) > 1
+        labels: {severity: warning}
+        annotations:
+          summary: Tasks repeat more than one request a second to {{ $labels.store }}.
+
+      # A long queue is no fault while the team's tasks run or end.
+      - alert: TesferryQueueIsStuck
+        expr: >
+          max by (team) (tesferry_gateway_oldest_task_seconds{state="QUEUED"}) > 1800
+          unless max by (team) (tesferry_gateway_tasks{state=~"INITIALIZING|RUNNING"}) > 0
+          unless sum by (team) (increase(tesferry_gateway_tasks_ended_total[30m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Team {{ $labels.team }} has queued tasks, and none has run for half an hour.
+            `tesferry tasks get` says why.
+
+      - alert: TesferryTaskIsStuck
+        expr: >
+          max by (team, state) (tesferry_gateway_oldest_task_seconds{state="INITIALIZING"}) > 7200
+          or max by (team, state) (tesferry_gateway_oldest_task_seconds{state="CANCELING"}) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A task of team {{ $labels.team }} has been {{ $labels.state }} for too long.
+
+      - alert: TesferryNoGatewayDispatches
+        expr: max(tesferry_gateway_dispatching) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway hands tasks on. Check their database.

@@ -298,6 +298,15 @@ class Client:
         """A submitted task, with its state and its log so far."""
         return self._get(GetTaskRequest(task_id=task_id)).task
 
+    def inspect(
+        self, task_id: str, *, live: bool = False, cancel: CancelToken | None = None
+    ) -> GetTaskResponse:
+        """A submitted task with its status and its trace.
+
+        With `live`, the task has only its id, state and log, a running executor's output included.
+        """
+        return self._get(GetTaskRequest(task_id=task_id, live=live), cancel)
+
     def wait(
         self,
         task_id: str,
@@ -328,9 +337,9 @@ class Client:
         request = ReleaseTaskRequest(task_id=task_id)
         planner.repeat(lambda: planner.unary(stub.ReleaseTask, request))
 
-    def _get(self, request: GetTaskRequest) -> GetTaskResponse:
+    def _get(self, request: GetTaskRequest, cancel: CancelToken | None = None) -> GetTaskResponse:
         planner, stub = self._planner()
-        return planner.repeat(lambda: parts.merge(planner.stream(stub.GetTask, request)))
+        return planner.repeat(lambda: parts.merge(planner.stream(stub.GetTask, request)), cancel)
 
     def _planner(self) -> tuple[Connection, planner_pb2_grpc.PlannerStub]:
         planner = self._connection("planner")

@@ -16,8 +16,8 @@ from tesferry import limits
 from tesferry.errors import ClusterError, quoted
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.planner_pb2 import Phase
-from tesferry.v1.stored_pb2 import Checkpoint, Chunks, HandOver, Submission, TaskHead
+from tesferry.v1.planner_pb2 import Phase, TaskTrace
+from tesferry.v1.stored_pb2 import Checkpoint, Chunks, HandOver, LiveReport, Submission, TaskHead
 from tesferry.v1.task_pb2 import State
 from tesferry_kube import head_format, names
 from tesferry_kube.api import Api, Object, QuotaError, tolerating
@@ -31,6 +31,7 @@ HEADS = {names.ROLE: "task"}
 _TAG = "tesferry/chunks"
 _CHUNK_BYTES = limits.MIB // 2
 _FIRST_PLAN_CHUNK = "planx0"
+_LIVE_REPORT = "live"
 _QUOTA_RETRY_SECONDS = 5
 
 
@@ -101,6 +102,7 @@ class Record:
             change(head)
             if head == self.head:
                 return
+            _note_new_phase(self.head, head)
             if stored := self.api.replace(head_format.write(head, self._stored)):
                 self._adopt(stored)
                 return
@@ -165,6 +167,16 @@ class Record:
     def checkpoint(self) -> Checkpoint:
         return self._load(lambda head: head.checkpoint, Checkpoint)
 
+    def store_live_report(self, report: LiveReport) -> bool:
+        """Returns False if there is no room or no right to."""
+        packed = gzip.compress(report.SerializeToString(), 1)
+        return self._put_beside_plan(_LIVE_REPORT, base64.b64encode(packed).decode())
+
+    def live_report(self) -> LiveReport:
+        """The latest one that any worker stored, or an empty one."""
+        data = (self.get_owned("Secret", _FIRST_PLAN_CHUNK) or {}).get("data", {})
+        return LiveReport.FromString(gzip.decompress(base64.b64decode(data.get(_LIVE_REPORT, ""))))
+
     def delete(self) -> None:
         self.api.delete_all("Secret", self.owned)
         self.api.delete("ConfigMap", self._stored["metadata"])
@@ -205,8 +217,11 @@ class Record:
         self._stored, self.head = config_map, head_format.read(config_map)
 
 
-def end(head: TaskHead, state: State.ValueType) -> None:
-    """Make a head final, unless it is. A task that was asked to stop ends CANCELED."""
+def end(head: TaskHead, state: State.ValueType, cause: str = "") -> None:
+    """Make a head final, unless it is. A task that was asked to stop ends CANCELED.
+
+    `cause` is why its worker says that it failed.
+    """
     status = head.status
     if status.HasField("end_time"):
         return
@@ -214,12 +229,28 @@ def end(head: TaskHead, state: State.ValueType) -> None:
         state, head.status.keeps_workspace = State.CANCELED, False
     if state != State.SYSTEM_ERROR:
         status.ClearField("interruption")
+    elif head.cause:
+        has_begun = status.phase > Phase.PHASE_QUEUED
+        head.trace.failure.reason = (
+            Reason.REASON_UNAVAILABLE if has_begun else Reason.REASON_REJECTED
+        )
     head.waits_for_quota = head.needs_job = False
-    status.state, status.phase, status.detail = state, Phase.PHASE_ENDED, ""
+    status.state, status.phase = state, Phase.PHASE_ENDED
+    status.detail = "" if state == State.CANCELED else cause or head.cause
     status.ClearField("waiting")
     now = datetime.now(UTC)
     status.end_time.FromDatetime(now)
     status.expire_time.FromDatetime(now + head.record_ttl.ToTimedelta())
+
+
+def set_checkpoint(head: TaskHead, chunks: Chunks, trace: TaskTrace) -> None:
+    """Point to a stored checkpoint, and copy its totals to where they cost no request to read."""
+    head.checkpoint.CopyFrom(chunks)
+    for kept, whole in ((head.trace.inputs, trace.inputs), (head.trace.outputs, trace.outputs)):
+        del kept.totals[:]
+        kept.totals.extend(whole.totals)
+    if trace.failure.reason:
+        head.trace.failure.reason = trace.failure.reason
 
 
 def hand_over(head: TaskHead, *, needs_workspace: bool) -> None:
@@ -268,6 +299,12 @@ def name_taken(kind: str, name: str, found: Object | None) -> ClusterError:
         Reason.REASON_CONFLICT,
         f"{subject} exists already, and is not this task's. Choose another task id.",
     )
+
+
+def _note_new_phase(old: TaskHead, new: TaskHead) -> None:
+    phase = new.status.phase
+    if phase > old.status.phase and Phase.PHASE_STAGING <= phase <= Phase.PHASE_VERIFYING:
+        new.trace.phases.add(phase=phase).time.GetCurrentTime()
 
 
 def _is_head(config_map: Object) -> bool:

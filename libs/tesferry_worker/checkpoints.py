@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from tesferry.v1.plan_pb2 import Bind
+from tesferry.v1.planner_pb2 import TaskTrace
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import Task
 from tesferry.v1.verifier_pb2 import VerifyRequest
@@ -30,20 +31,24 @@ class CheckpointStore(Protocol):
 
 
 def checkpoint_of(
-    task: Task, proof: VerifyRequest | None = None, cache_binds: Iterable[Bind] = ()
+    task: Task,
+    trace: TaskTrace,
+    proof: VerifyRequest | None = None,
+    cache_binds: Iterable[Bind] = (),
 ) -> Checkpoint:
     """All that a worker has added to a task. Inline content is not stored again."""
     return Checkpoint(
         log=task.logs[-1],
         input_types=[each.type for each in task.inputs],
         output_types=[each.type for each in task.outputs],
+        trace=trace,
         proof=proof,
         cache_binds=cache_binds,
     )
 
 
 def restore(task: Task, checkpoint: Checkpoint) -> None:
-    """Put what `checkpoint_of` took back into the task as it was submitted."""
+    """Put what `checkpoint_of` took from a task back into the task as it was submitted."""
     for source, kind in zip(task.inputs, checkpoint.input_types, strict=False):
         source.type = kind
     for destination, kind in zip(task.outputs, checkpoint.output_types, strict=False):

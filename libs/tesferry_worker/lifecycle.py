@@ -12,13 +12,16 @@ from tesferry.outcomes import Outcome, Verification
 from tesferry.storage.cache_layout import with_binds
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
-from tesferry.v1.task_pb2 import State, Task
-from tesferry.v1.transfer_pb2 import CacheBinding, PublishOutputsResponse
+from tesferry.v1.planner_pb2 import TaskTrace
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import ExecutorLog, State, Task
+from tesferry.v1.transfer_pb2 import CacheBinding, PublishOutputsResponse, StageInputsResponse
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
 from tesferry_worker import task_log
 from tesferry_worker.checkpoints import CheckpointStore, checkpoint_of, restore
 from tesferry_worker.observer import Observer, Phase
 from tesferry_worker.runtimes.interface import ExecutorCanceledError, Runtime, Step
+from tesferry_worker.tracing import Tracer
 
 
 class Worker:
@@ -35,6 +38,7 @@ class Worker:
         task: Task,
         workspace: str,
         *,
+        trace: TaskTrace | None = None,
         observer: Observer | None = None,
         checkpoints: CheckpointStore | None = None,
         cancel: CancelToken | None = None,
@@ -43,6 +47,7 @@ class Worker:
     ) -> None:
         self.task = task
         self.team = team
+        self.trace = TaskTrace() if trace is None else trace
         self.workspace = workspace
         self.is_waiting_to_publish = False
         self._client = client
@@ -50,6 +55,7 @@ class Worker:
         self._checkpoints = checkpoints
         self._cancel = cancel or CancelToken()
         self._log = task.logs[-1]
+        self._tracer = Tracer(self.trace)
         self._cache_binding = cache_binding
         self._cache_binds: Sequence[Bind] = ()
         self._restored_proof: VerifyRequest | None = None
@@ -78,6 +84,7 @@ class Worker:
         except TesferryError as error:
             state = State.EXECUTOR_ERROR if self.executor_failed else State.SYSTEM_ERROR
             self.note(*map(describe, error.failures))
+            self._tracer.failed(error)
         else:
             state = State.EXECUTOR_ERROR if self.executor_failed else State.COMPLETE
         self.task.state = state
@@ -88,8 +95,13 @@ class Worker:
         if self._checkpoints:
             checkpoint = self._checkpoints.load()
             restore(self.task, checkpoint)
+            self.trace.CopyFrom(checkpoint.trace)
             self._cache_binds = checkpoint.cache_binds
             self._restored_proof = checkpoint.proof if checkpoint.HasField("proof") else None
+
+    def snapshot(self) -> Checkpoint:
+        """The log and trace now, with a running executor's output. Any thread may call this."""
+        return self._tracer.snapshot(self._log)
 
     def run_remaining_phases(
         self,
@@ -147,10 +159,15 @@ class Worker:
     def stage(self, plan: StoragePlan) -> None:
         """Create the workspace and put every input in it."""
         self._begin(Phase.STAGING)
+
+        def watch(response: StageInputsResponse) -> None:
+            self._tracer.copied(response)
+            self._observer.copied(response.progress)
+
         staging = self._client.stage(
             plan,
             self.workspace,
-            watch=lambda response: self._observer.copied(response.progress),
+            watch=watch,
             cancel=self._cancel,
             cache_binding=self._cache_binding,
         )
@@ -185,11 +202,12 @@ class Worker:
                 cancel=self._cancel,
                 was_begun=index < self._executors_begun,
                 mark_begun=partial(self._begin_executor, index),
+                mark_running=partial(self._tracer.running, index),
             )
             self._observer.executing(step)
             self._save_checkpoint()
             try:
-                self._log.logs.append(runtime.run(step))
+                self._log.logs.append(self._run_executor(step, runtime))
             except ExecutorCanceledError as canceled:
                 self._log.logs.append(canceled.log)
                 raise
@@ -209,6 +227,7 @@ class Worker:
 
         def watch(response: PublishOutputsResponse) -> None:
             self.is_waiting_to_publish = bool(response.progress.waiting)
+            self._tracer.copied(response)
             self._observer.copied(response.progress)
 
         publication = self._client.publish(
@@ -231,6 +250,7 @@ class Worker:
 
         def watch(response: VerifyResponse) -> None:
             so_far.record(response)
+            self._tracer.verified(response)
             self._observer.verified(so_far.verified_count, response)
 
         try:
@@ -272,16 +292,23 @@ class Worker:
         findings.check()
         self.note(*findings.warnings)
 
+    def _run_executor(self, step: Step, runtime: Runtime) -> ExecutorLog:
+        try:
+            return runtime.run(step)
+        finally:
+            self._tracer.executor_ended()
+
     def _begin_executor(self, index: int) -> None:
         if self._checkpoints:
             self._checkpoints.begin_executor(index)
 
     def _save_checkpoint(self, proof: VerifyRequest | None = None) -> None:
         if self._checkpoints:
-            self._checkpoints.save(checkpoint_of(self.task, proof, self._cache_binds))
+            self._checkpoints.save(checkpoint_of(self.task, self.trace, proof, self._cache_binds))
 
     def _begin(self, phase: Phase, total: int = 0) -> None:
         self._cancel.check()
+        self._tracer.began(phase)
         self._observer.began(phase, total)
 
     def _check(self, outcome: Outcome) -> None:

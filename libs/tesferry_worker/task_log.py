@@ -4,16 +4,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from datetime import UTC, datetime
 
+from tesferry.errors import describe
 from tesferry.files import paths
 from tesferry.storage import urls
+from tesferry.v1.planner_pb2 import TaskTrace
 from tesferry.v1.task_pb2 import FileType, Input, Output, State, Task
 
 _LINES_PER_CALL = 50
 _LINE_CHARS = 2000
+_EXIT_CODES = {
+    126: "That code usually means that its command is not executable.",
+    127: "That code usually means that a command was not found.",
+    137: "That code means that it was killed, often for lack of memory.",
+}
 
 
 def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return timestamp(datetime.now(UTC))
+
+
+def timestamp(moment: datetime) -> str:
+    """A time in UTC, as TES writes it."""
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def new_attempt(task: Task) -> Task:
@@ -37,6 +49,23 @@ def add_system_logs(task: Task, lines: Sequence[str]) -> None:
     system_logs.extend(line[:_LINE_CHARS] for line in lines[:_LINES_PER_CALL])
     if len(lines) > _LINES_PER_CALL:
         system_logs.append(f"… and {len(lines) - _LINES_PER_CALL} more.")
+
+
+def cause_of_failure(task: Task, trace: TaskTrace) -> str:
+    """Why a task failed, in a sentence or two. Empty if it did not."""
+    if task.state not in (State.EXECUTOR_ERROR, State.SYSTEM_ERROR) or not task.logs:
+        return ""
+    log = task.logs[-1]
+    if task.state == State.EXECUTOR_ERROR and log.logs:
+        field = f"executors[{len(log.logs) - 1}]: "
+        lines = [line.removeprefix(field) for line in log.system_logs if line.startswith(field)]
+        code = log.logs[-1].exit_code
+        # The runtime's own line, such as that of an OOM kill, comes before that of the exit code.
+        advice = f"It {lines[-2]}" if len(lines) > 1 else _EXIT_CODES.get(code, "")
+        return f"{field}exited with code {code}. {advice}".rstrip()[:_LINE_CHARS]
+    if trace.failure.message:
+        return describe(trace.failure)[:_LINE_CHARS]
+    return " ".join(log.system_logs[-1:])
 
 
 def fill_types(entries: Iterable[Input | Output], types: Mapping[str, FileType.ValueType]) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from subprocess import Popen
 
 import urllib3
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import BIN, background, installed, wait_until
 
@@ -51,6 +52,26 @@ class Tes:
 
     def cancel(self, task_id):
         return self.call("POST", f"/tasks/{task_id}:cancel")
+
+    def report(self, task_id):
+        return self.using(prefix="/tesferry/v1").call("GET", f"/tasks/{task_id}/report")
+
+    def printed(self, task_id):
+        """The end of the first executor's stdout, even while it runs."""
+        run = self.report(task_id)["executors"][0]["run"]
+        return run["stdout"]["text"] if run else ""
+
+    def metrics(self):
+        """A function that sums the samples of a name and some labels, as they are now."""
+        text = self.using(prefix="").send("GET", "/metrics").data.decode()
+        samples = [
+            each for family in text_string_to_metric_families(text) for each in family.samples
+        ]
+        return lambda name, **labels: sum(
+            each.value
+            for each in samples
+            if each.name == name and labels.items() <= each.labels.items()
+        )
 
     def wait(self, task_id, states=ENDED, timeout=120):
         wait_until(lambda: self.state(task_id) in states, timeout)

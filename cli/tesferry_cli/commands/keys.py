@@ -12,6 +12,7 @@ import structlog
 
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
+from tesferry_cli.terminal import table
 
 if TYPE_CHECKING:
     from tesferry_gateway.auth.keys import Key, KeyStore
@@ -73,9 +74,7 @@ def list_keys(as_json: bool, config: Config) -> None:
         return
     lines = [[name.upper() for name in _COLUMNS]]
     lines += [[row[name] or "never" for name in _COLUMNS] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    click.echo("\n".join(table(lines)))
 
 
 @keys.command()

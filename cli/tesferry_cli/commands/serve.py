@@ -11,6 +11,7 @@ from click.core import ParameterSource
 
 from tesferry import CanceledError, Credentials, ServiceError, limits
 from tesferry.errors import quoted
+from tesferry.process.listening import listen_address
 from tesferry.rpc.server import Access, Server
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
@@ -179,9 +180,9 @@ def _refuse_given(names: Collection[str], complaint: str) -> None:
 def _serve_metrics(address: str) -> None:
     from prometheus_client import start_http_server
 
-    host, _, port = address.rpartition(":")
     try:
-        start_http_server(int(port), host.strip("[]"))
+        host, port = listen_address(address)
+        start_http_server(port, host)
     except (OSError, ValueError):
         raise ServiceError(
             Reason.REASON_INVALID_CONFIG,

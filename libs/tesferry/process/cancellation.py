@@ -52,3 +52,15 @@ class CancelToken:
         finally:
             with self._lock:
                 self._callbacks.pop(key, None)
+
+
+@contextmanager
+def canceled_after(seconds: float) -> Iterator[CancelToken]:
+    """A token that is canceled if the block takes longer than that."""
+    deadline = CancelToken()
+    timer = threading.Timer(seconds, deadline.cancel)
+    timer.start()
+    try:
+        yield deadline
+    finally:
+        timer.cancel()

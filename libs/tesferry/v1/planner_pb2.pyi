@@ -9,8 +9,10 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from tesferry.v1 import failure_pb2 as _failure_pb2
 from tesferry.v1 import plan_pb2 as _plan_pb2
 from tesferry.v1 import task_pb2 as _task_pb2
+from tesferry.v1 import transfer_pb2 as _transfer_pb2
 from tesferry.v1 import verifier_pb2 as _verifier_pb2
 import builtins as _builtins
 import sys
@@ -409,19 +411,28 @@ class GetTaskRequest(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     STATUS_ONLY_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The id that it was submitted under."""
     status_only: _builtins.bool
     """Leave `task` out, which makes the call cheap."""
+    live: _builtins.bool
+    """Ask the task's worker for its log and trace as they are now, and send only
+    `id`, `state` and `logs` in `task`. A running executor is the last in the log,
+    with the end of its output and no `end_time`. The first such call waits a few
+    seconds for the worker, which then reports each second, for a minute after
+    it was last asked. If it does not answer, the stored log is sent.
+    """
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         status_only: _builtins.bool = ...,
+        live: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["status_only", b"status_only", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["live", b"live", "status_only", b"status_only", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -436,6 +447,7 @@ class GetTaskResponse(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
     """Set on every part but the last."""
     @_builtins.property
@@ -448,16 +460,21 @@ class GetTaskResponse(_message.Message):
         that its files turned out to have.
         """
 
+    @_builtins.property
+    def trace(self) -> Global___TaskTrace:
+        """What has been done for it. Absent with `status_only`."""
+
     def __init__(
         self,
         *,
         status: Global___TaskStatus | None = ...,
         task: _task_pb2.Task | None = ...,
         more: _builtins.bool = ...,
+        trace: Global___TaskTrace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "task", b"task", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "status", b"status", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more", b"more", "status", b"status", "task", b"task", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -678,7 +695,7 @@ class TaskStatus(_message.Message):
     phase: Global___Phase.ValueType
     """What is being done for it."""
     detail: _builtins.str
-    """For people: the executor that runs, or Kubernetes' reason for a wait."""
+    """For people: the executor that runs, the reason for a wait, or why it failed."""
     keeps_workspace: _builtins.bool
     """It ended with outputs unpublished, so its workspace stays until it is released."""
     interruption: Global___Interruption.ValueType
@@ -725,3 +742,187 @@ class TaskStatus(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TaskStatus: _TypeAlias = TaskStatus  # noqa: Y015
+
+@_typing.final
+class TaskTrace(_message.Message):
+    """What one attempt did that a TES log has no field for. It holds no secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHASES_FIELD_NUMBER: _builtins.int
+    OUTPUT_SIZES_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def phases(self) -> _containers.RepeatedCompositeFieldContainer[Global___PhaseStart]:
+        """The phases from staging to verifying that it has reached, in order. Each
+        lasts until the next begins, or the task ends.
+        """
+
+    @_builtins.property
+    def output_sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputSizes]:
+        """How much each executor in the log wrote."""
+
+    @_builtins.property
+    def inputs(self) -> Global___Transfers:
+        """What staging did."""
+
+    @_builtins.property
+    def outputs(self) -> Global___Transfers:
+        """What publishing and verifying did."""
+
+    @_builtins.property
+    def failure(self) -> _failure_pb2.Failure:
+        """The first failure that ended it. An executor's exit code is not one."""
+
+    def __init__(
+        self,
+        *,
+        phases: _abc.Iterable[Global___PhaseStart] | None = ...,
+        output_sizes: _abc.Iterable[Global___OutputSizes] | None = ...,
+        inputs: Global___Transfers | None = ...,
+        outputs: Global___Transfers | None = ...,
+        failure: _failure_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "inputs", b"inputs", "output_sizes", b"output_sizes", "outputs", b"outputs", "phases", b"phases"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TaskTrace: _TypeAlias = TaskTrace  # noqa: Y015
+
+@_typing.final
+class PhaseStart(_message.Message):
+    """The moment at which a task entered a phase."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PHASE_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    phase: Global___Phase.ValueType
+    """The phase."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """The moment."""
+
+    def __init__(
+        self,
+        *,
+        phase: Global___Phase.ValueType = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["phase", b"phase", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PhaseStart: _TypeAlias = PhaseStart  # noqa: Y015
+
+@_typing.final
+class OutputSizes(_message.Message):
+    """All the bytes that an executor has written, of which its log keeps the end. A
+    reader that follows the log can tell from these which part is new.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STDOUT_BYTES_FIELD_NUMBER: _builtins.int
+    STDERR_BYTES_FIELD_NUMBER: _builtins.int
+    stdout_bytes: _builtins.int
+    """Those of standard output."""
+    stderr_bytes: _builtins.int
+    """Those of standard error."""
+    def __init__(
+        self,
+        *,
+        stdout_bytes: _builtins.int = ...,
+        stderr_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stderr_bytes", b"stderr_bytes", "stdout_bytes", b"stdout_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputSizes: _TypeAlias = OutputSizes  # noqa: Y015
+
+@_typing.final
+class Transfers(_message.Message):
+    """A task's files in one direction."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FILES_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    has_more_files: _builtins.bool
+    """Some files are not in that list."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_transfer_pb2.FileResult]:
+        """The first 1,000 files, or 256 KiB of them, and up to 100 later failures. They
+        have no `receipt`. An output's `evidence` is the verifier's, in lower case.
+        """
+
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___RouteTotals]:
+        """Totals over all files, for each route that was used."""
+
+    def __init__(
+        self,
+        *,
+        files: _abc.Iterable[_transfer_pb2.FileResult] | None = ...,
+        has_more_files: _builtins.bool = ...,
+        totals: _abc.Iterable[Global___RouteTotals] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "has_more_files", b"has_more_files", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfers: _TypeAlias = Transfers  # noqa: Y015
+
+@_typing.final
+class RouteTotals(_message.Message):
+    """What went one way, in all tries of the call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    CACHE_HITS_FIELD_NUMBER: _builtins.int
+    CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    route: _transfer_pb2.Route.ValueType
+    """The way."""
+    files: _builtins.int
+    """Files that were put in place."""
+    bytes: _builtins.int
+    """Their size."""
+    retries: _builtins.int
+    """Requests that were made again."""
+    cache_hits: _builtins.int
+    """The files that came from the input cache."""
+    cache_bytes: _builtins.int
+    """Their size."""
+    def __init__(
+        self,
+        *,
+        route: _transfer_pb2.Route.ValueType = ...,
+        files: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        retries: _builtins.int = ...,
+        cache_hits: _builtins.int = ...,
+        cache_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "cache_bytes", b"cache_bytes", "cache_hits", b"cache_hits", "files", b"files", "retries", b"retries", "route", b"route"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RouteTotals: _TypeAlias = RouteTotals  # noqa: Y015

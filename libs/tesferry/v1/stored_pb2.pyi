@@ -57,6 +57,8 @@ class TaskHead(_message.Message):
     WAITS_FOR_QUOTA_FIELD_NUMBER: _builtins.int
     HAND_OVER_FIELD_NUMBER: _builtins.int
     LOST_WORKER_FIELD_NUMBER: _builtins.int
+    LIVE_REQUEST_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """2 with `single_pod` or `needs_job`, so that release 0.1.0, which would take
     such a task for lost, leaves it alone. Otherwise 1. It also covers the
@@ -118,6 +120,14 @@ class TaskHead(_message.Message):
     def lost_worker(self) -> Global___LostWorker:
         """The last worker Pod that was taken away while it had the task."""
 
+    @_builtins.property
+    def live_request(self) -> _timestamp_pb2.Timestamp:
+        """When a caller last asked for a live log. Its worker answers with a LiveReport."""
+
+    @_builtins.property
+    def trace(self) -> _planner_pb2.TaskTrace:
+        """Its trace without the files, for metrics, and for a worker that stores no more."""
+
     def __init__(
         self,
         *,
@@ -141,10 +151,12 @@ class TaskHead(_message.Message):
         waits_for_quota: _builtins.bool = ...,
         hand_over: Global___HandOver | None = ...,
         lost_worker: Global___LostWorker | None = ...,
+        live_request: _timestamp_pb2.Timestamp | None = ...,
+        trace: _planner_pb2.TaskTrace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "hand_over", b"hand_over", "lost_worker", b"lost_worker", "queueing", b"queueing", "record_ttl", b"record_ttl", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "hand_over", b"hand_over", "live_request", b"live_request", "lost_worker", b"lost_worker", "queueing", b"queueing", "record_ttl", b"record_ttl", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "checkpoint", b"checkpoint", "demand", b"demand", "executors_begun", b"executors_begun", "fingerprint", b"fingerprint", "hand_over", b"hand_over", "has_volumes", b"has_volumes", "has_workspace", b"has_workspace", "lost_worker", b"lost_worker", "needs_job", b"needs_job", "queueing", b"queueing", "record_ttl", b"record_ttl", "single_pod", b"single_pod", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission", "tidy", b"tidy", "version", b"version", "waits_for_quota", b"waits_for_quota", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "checkpoint", b"checkpoint", "demand", b"demand", "executors_begun", b"executors_begun", "fingerprint", b"fingerprint", "hand_over", b"hand_over", "has_volumes", b"has_volumes", "has_workspace", b"has_workspace", "live_request", b"live_request", "lost_worker", b"lost_worker", "needs_job", b"needs_job", "queueing", b"queueing", "record_ttl", b"record_ttl", "single_pod", b"single_pod", "start_timeout", b"start_timeout", "status", b"status", "submission", b"submission", "tidy", b"tidy", "trace", b"trace", "version", b"version", "waits_for_quota", b"waits_for_quota", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -313,6 +325,7 @@ class Checkpoint(_message.Message):
     OUTPUT_TYPES_FIELD_NUMBER: _builtins.int
     PROOF_FIELD_NUMBER: _builtins.int
     CACHE_BINDS_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def log(self) -> _task_pb2.TaskLog:
         """The task's log so far."""
@@ -333,6 +346,10 @@ class Checkpoint(_message.Message):
     def cache_binds(self) -> _containers.RepeatedCompositeFieldContainer[_plan_pb2.Bind]:
         """The inputs that staging left in the input cache."""
 
+    @_builtins.property
+    def trace(self) -> _planner_pb2.TaskTrace:
+        """The task's trace so far."""
+
     def __init__(
         self,
         *,
@@ -341,11 +358,48 @@ class Checkpoint(_message.Message):
         output_types: _abc.Iterable[_task_pb2.FileType.ValueType] | None = ...,
         proof: _verifier_pb2.VerifyRequest | None = ...,
         cache_binds: _abc.Iterable[_plan_pb2.Bind] | None = ...,
+        trace: _planner_pb2.TaskTrace | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "proof", b"proof"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "proof", b"proof", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_binds", b"cache_binds", "input_types", b"input_types", "log", b"log", "output_types", b"output_types", "proof", b"proof"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_binds", b"cache_binds", "input_types", b"input_types", "log", b"log", "output_types", b"output_types", "proof", b"proof", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Checkpoint: _TypeAlias = Checkpoint  # noqa: Y015
+
+@_typing.final
+class LiveReport(_message.Message):
+    """A worker's unfinished work, for callers who watch it. It is under the key
+    `live` in the first Secret of the Submission, compressed with gzip.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    worker: _builtins.str
+    """The worker's Pod."""
+    @_builtins.property
+    def request(self) -> _timestamp_pb2.Timestamp:
+        """The latest `TaskHead.live_request` that the worker has seen."""
+
+    @_builtins.property
+    def progress(self) -> Global___Checkpoint:
+        """The log, with the running executor, and the trace."""
+
+    def __init__(
+        self,
+        *,
+        request: _timestamp_pb2.Timestamp | None = ...,
+        worker: _builtins.str = ...,
+        progress: Global___Checkpoint | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "request", b"request", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LiveReport: _TypeAlias = LiveReport  # noqa: Y015

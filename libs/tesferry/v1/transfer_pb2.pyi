@@ -466,6 +466,7 @@ class Progress(_message.Message):
     BYTES_MOVED_FIELD_NUMBER: _builtins.int
     FILES_FOUND_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     files_done: _builtins.int
     """Files that are finished, well or badly."""
     bytes_moved: _builtins.int
@@ -476,6 +477,10 @@ class Progress(_message.Message):
     """One line for the task's status while the call waits for a store or for its
     turn, with the cause. Empty otherwise.
     """
+    @_builtins.property
+    def retries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Retries]:
+        """Requests that were made again, for each route that has had any."""
+
     def __init__(
         self,
         *,
@@ -483,11 +488,38 @@ class Progress(_message.Message):
         bytes_moved: _builtins.int = ...,
         files_found: _builtins.int = ...,
         waiting: _builtins.str = ...,
+        retries: _abc.Iterable[Global___Retries] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "files_done", b"files_done", "files_found", b"files_found", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_moved", b"bytes_moved", "files_done", b"files_done", "files_found", b"files_found", "retries", b"retries", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class Retries(_message.Message):
+    """How often one route's requests were made again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUTE_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    route: Global___Route.ValueType
+    """The route."""
+    count: _builtins.int
+    """The number."""
+    def __init__(
+        self,
+        *,
+        route: Global___Route.ValueType = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "route", b"route"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Retries: _TypeAlias = Retries  # noqa: Y015

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from tesferry import CanceledError, CancelToken, TesferryError
 from tesferry.errors import quoted
@@ -82,6 +83,7 @@ class ContainerRuntime(ABC):
         pod_name, container = self._place(step)
         clock, since = pods.StartClock(self._record.head), datetime.now(UTC)
         stop, is_running = CancelToken(), False
+        read_tails = partial(self._directory(step).tails_so_far, step)
 
         def changes() -> Iterator[Object | None]:
             slow_from = time.monotonic() + _STARTING_WATCH_SECONDS
@@ -99,6 +101,7 @@ class ContainerRuntime(ABC):
                     if started := state.get("running") or state.get("terminated"):
                         # A launcher's container may be older than its command.
                         log.start_time = max(log.start_time, started.get("startedAt") or "")
+                        step.mark_running(log.start_time, read_tails)
                     if "terminated" in state:
                         return dict(state["terminated"])
                     if not started:

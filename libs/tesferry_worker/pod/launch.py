@@ -5,6 +5,7 @@ launcher.c is the other side. Only that executor mounts the directory, but it ma
 
 import fcntl
 import os
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,11 +18,12 @@ from tesferry.files import paths
 from tesferry.files.rooted import Root
 from tesferry_kube.api import Object
 from tesferry_kube.single_pod import RESOLVER_FILES
-from tesferry_worker.runtimes.interface import TAIL_BYTES, Step
+from tesferry_worker.runtimes.interface import TAIL_BYTES, Step, Tail
 
 _LAUNCHER = Path(sysconfig.get_path("scripts"), "tesferry-launcher")
 _LAUNCHER_FAILED = 125
 _STREAMS = ("stdout", "stderr")
+_SIZE_BYTES = 8
 
 
 class LaunchDirectory:
@@ -57,7 +59,7 @@ class LaunchDirectory:
 
     def has_passed_gate(self) -> bool:
         """For an opened gate, which the launcher empties as it starts the command."""
-        return not self._tail("gate")
+        return not self._read("gate")
 
     def take_lease(self) -> BinaryIO | None:
         """A file whose closing, or this process's death, makes the launcher stop.
@@ -73,19 +75,31 @@ class LaunchDirectory:
 
     def tails(self, step: Step) -> list[str]:
         """The end of stdout and of stderr, so far."""
+        return [tail.text for tail in self.tails_so_far(step)]
+
+    def tails_so_far(self, step: Step) -> list[Tail]:
         sinks = step.sinks
         return [
-            "" if sink == "/dev/null" else self._tail(_STREAMS[sinks.index(sink)]) for sink in sinks
+            Tail() if sink == "/dev/null" else self._tail(_STREAMS[sinks.index(sink)])
+            for sink in sinks
         ]
 
-    def _tail(self, stream: str) -> str:
+    def _tail(self, stream: str) -> Tail:
+        stored = self._read(stream)
+        for _ in range(3):  # A read that overlaps a write can return parts of two tails.
+            if stored == (stored := self._read(stream)):
+                break
+        data, size = stored[:TAIL_BYTES], stored[TAIL_BYTES:]
+        return Tail(data, max(len(data), int.from_bytes(size, sys.byteorder, signed=True)))
+
+    def _read(self, name: str) -> bytes:
         with (
             suppress(OSError, StorageError),
             Root(self._path) as root,
-            open(root.open(f"/{stream}"), "rb") as file,
+            open(root.open(f"/{name}"), "rb") as file,
         ):
-            return file.read(TAIL_BYTES).decode(errors="replace")
-        return ""
+            return file.read(TAIL_BYTES + _SIZE_BYTES)
+        return b""
 
     def _write(self, name: str, mode: int, content: bytes) -> None:
         with (

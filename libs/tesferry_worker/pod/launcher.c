@@ -8,7 +8,8 @@
 //     stdin, stdout, stderr, NAME=VALUE..., "", program, argument...
 //
 // The end of each output is kept in /.tesferry/stdout and /.tesferry/stderr, as it is written, so
-// that it outlasts a kill. The exit code is the command's, as a shell gives it. A failure of the
+// that it outlasts a kill. Once that is TAIL_BYTES long, the whole output's size follows it, as a
+// native 64-bit number. The exit code is the command's, as a shell gives it. A failure of the
 // launcher itself is LAUNCHER_FAILED, with its cause as the container's termination message.
 //
 // In a Pod that it shares with its worker there are two more files:
@@ -24,6 +25,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,6 +44,7 @@ struct output {
     const char *path;
     int pipe[2], file, tail_file;
     size_t kept;
+    int64_t total;
     char buffer[TAIL_BYTES + LARGEST_PIPE]; // The tail so far, then what was just read.
 };
 
@@ -113,7 +116,10 @@ static void pump(struct output *output) {
         done += checked(write(output->file, chunk + done, size - done), output->path);
     output->kept = output->kept + size < TAIL_BYTES ? output->kept + size : TAIL_BYTES;
     memmove(output->buffer, chunk + size - output->kept, output->kept);
-    checked(pwrite(output->tail_file, output->buffer, output->kept, 0), "/.tesferry");
+    output->total += size;
+    memcpy(output->buffer + output->kept, &output->total, sizeof output->total);
+    size_t stored = output->kept < TAIL_BYTES ? output->kept : TAIL_BYTES + sizeof output->total;
+    checked(pwrite(output->tail_file, output->buffer, stored, 0), "/.tesferry");
 }
 
 static _Noreturn void become(char **strings, int in, int out, int error) {

@@ -13,7 +13,7 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Submission, TaskHead
 from tesferry.v1.task_pb2 import State
 from tesferry.v1.transfer_pb2 import CacheBinding
-from tesferry_kube import pods, sidecar
+from tesferry_kube import live_reports, pods, sidecar
 from tesferry_kube.api import Api
 from tesferry_kube.manifests import TLS_DIRECTORY, Manifests
 from tesferry_kube.records import Record
@@ -112,12 +112,14 @@ class _WorkerProcess:
 
     def _resume(self, writer: RecordWriter, lost_worker: str) -> Worker:
         cancel = CancelToken()
-        watch = (copy(self._record), self._pod_name, cancel)
+        watched = copy(self._record)
+        watch = (watched, self._pod_name, cancel)
         threading.Thread(target=_watch_record, args=watch, daemon=True).start()
         worker = Worker(
             self._client,
             self._task,
             self._workspace,
+            trace=writer.trace,
             observer=writer,
             checkpoints=writer,
             cancel=cancel,
@@ -127,6 +129,8 @@ class _WorkerProcess:
         )
         worker.note(*self._plan.warnings)
         worker.restore_checkpoint()
+        report = (watched, self._pod_name, worker.snapshot)
+        threading.Thread(target=live_reports.answer_requests, args=report, daemon=True).start()
         if lost_worker:
             cause = self._cause_of_loss(lost_worker)
             worker.note(f"The worker {lost_worker} was lost ({cause}), and another took over.")

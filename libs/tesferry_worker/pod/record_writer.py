@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tesferry import CanceledError, ClusterError
 from tesferry.v1 import planner_pb2
+from tesferry.v1.planner_pb2 import TaskTrace
 from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.transfer_pb2 import Progress
@@ -21,6 +22,7 @@ from tesferry_kube.settings import LAUNCH_DIRECTORY
 from tesferry_worker.checkpoints import checkpoint_of
 from tesferry_worker.observer import LogObserver, Phase
 from tesferry_worker.runtimes.interface import Step
+from tesferry_worker.task_log import cause_of_failure
 
 _SECONDS_BETWEEN_LISTS = 10
 _SECONDS_BETWEEN_CAUSES = 30
@@ -36,6 +38,7 @@ class RecordWriter(LogObserver):
 
     def __init__(self, record: Record, worker: str, task: Task) -> None:
         super().__init__()
+        self.trace = TaskTrace()
         self.record = record
         self.worker = worker
         self.interruption = planner_pb2.INTERRUPTION_UNSPECIFIED
@@ -124,16 +127,16 @@ class RecordWriter(LogObserver):
         def end(head: TaskHead) -> None:
             head.status.keeps_workspace = keeps_workspace
             head.status.interruption = self.interruption
-            records.end(head, self._task.state)
+            records.end(head, self._task.state, cause_of_failure(self._task, self.trace))
 
-        self._save(checkpoint_of(self._task), also=end)
+        self._save(checkpoint_of(self._task, self.trace), also=end)
 
     def _save(self, checkpoint: Checkpoint, also: Callable[[TaskHead], None]) -> None:
         """`also` changes the head in the same write."""
         chunks, earlier = self.record.store(checkpoint), copy(self.record.head.checkpoint)
 
         def point(head: TaskHead) -> None:
-            head.checkpoint.CopyFrom(chunks)
+            records.set_checkpoint(head, chunks, checkpoint.trace)
             also(head)
 
         self._write(point)
@@ -184,7 +187,7 @@ class SinglePodWriter(RecordWriter):
         awaits_export = any(receipt.HasField("export") for receipt in proof.receipts)
         is_needed = awaits_export or bool(proof.summary.failure_count)
         self._save(
-            checkpoint_of(self._task, proof),
+            checkpoint_of(self._task, self.trace, proof),
             also=lambda head: records.hand_over(head, needs_workspace=is_needed),
         )
 

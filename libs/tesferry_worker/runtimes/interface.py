@@ -1,8 +1,8 @@
 """What a worker asks of a runtime."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from tesferry import CanceledError, CancelToken, TesferryError
 from tesferry.files import paths
@@ -13,6 +13,21 @@ from tesferry.v1.task_pb2 import Executor, ExecutorLog
 TAIL_BYTES = 10 * 1024
 NOT_EXECUTABLE = 126
 NOT_FOUND = 127
+
+
+class Tail(NamedTuple):
+    """The last TAIL_BYTES of a stream, and the size of all of it."""
+
+    data: bytes = b""
+    size: int = 0
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+TailReader = Callable[[], Sequence[Tail]]
+"""Gives stdout and stderr so far. Any thread may call it, also once the executor has ended."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +43,8 @@ class Step:
     """An earlier worker started it. Give the result of that run or fail; never start it again."""
     mark_begun: Callable[[], None] = lambda: None
     """Call this just before starting it. From then on, no other worker will start it."""
+    mark_running: Callable[[str, TailReader], None] = lambda start_time, read_tails: None
+    """Call this once it runs, so that its output can be followed."""
 
     @property
     def field(self) -> str:
@@ -35,12 +52,7 @@ class Step:
 
     @property
     def sinks(self) -> list[str]:
-        """Where stdout and stderr go. Either may name the other."""
-        named = {
-            f"/dev/{stream}": paths.normalise(getattr(self.executor, stream) or f"/dev/{stream}")
-            for stream in ("stdout", "stderr")
-        }
-        return [named.get(path, path) for path in named.values()]
+        return sinks_of(self.executor)
 
     def refusal(self, message: str, key: str = "") -> TesferryError:
         """The error for an executor that the runtime could not start, through no exit code."""
@@ -50,6 +62,15 @@ class Step:
     def lost(self) -> TesferryError:
         """The error for an executor that `was_begun`, and whose result cannot be had."""
         return self.refusal("was stopped, because its worker was lost before it had ended.")
+
+
+def sinks_of(executor: Executor) -> list[str]:
+    """Where stdout and stderr go. Either may name the other."""
+    named = {
+        f"/dev/{stream}": paths.normalise(getattr(executor, stream) or f"/dev/{stream}")
+        for stream in ("stdout", "stderr")
+    }
+    return [named.get(path, path) for path in named.values()]
 
 
 class Runtime(Protocol):

@@ -14,7 +14,7 @@ from tesferry.errors import from_os_error, quoted
 from tesferry.files import paths
 from tesferry.files.rooted import Root
 from tesferry_worker.runtimes.host_mounts import open_as_executor
-from tesferry_worker.runtimes.interface import TAIL_BYTES, Step
+from tesferry_worker.runtimes.interface import TAIL_BYTES, Step, Tail
 
 _NULL = "/dev/null"
 _LARGEST_PIPE = 1 << 20
@@ -42,7 +42,7 @@ class Sink:
 
     def __init__(self, file: int | None) -> None:
         source, self.fd = os.pipe()
-        self._tail = b""
+        self.so_far = Tail()
         self._error: Exception | None = None
         self._reader = threading.Thread(target=self._pump, args=(source, file), daemon=True)
         self._reader.start()
@@ -52,7 +52,7 @@ class Sink:
         self.close()
         if self._error:
             raise self._error
-        return self._tail
+        return self.so_far.data
 
     def close(self) -> None:
         if self.fd >= 0:
@@ -67,7 +67,8 @@ class Sink:
                 open(os.devnull if file is None else file, "wb") as destination,
             ):
                 for chunk in self._chunks(pipe):
-                    self._tail = (self._tail + chunk)[-TAIL_BYTES:]
+                    data, size = self.so_far
+                    self.so_far = Tail((data + chunk)[-TAIL_BYTES:], size + len(chunk))
                     destination.write(chunk)
                     destination.flush()
         except Exception as error:
@@ -152,12 +153,14 @@ class Streams:
         if self._feed:
             with naming_field(self._step, "stdin"):
                 self._feed.check()
-        tails = []
-        for key, target in zip(("stdout", "stderr"), self._targets, strict=True):
+        for key in ("stdout", "stderr"):
             with naming_field(self._step, key):
-                tail = getattr(self, key).tail()
-            tails.append("" if target == _NULL else tail.decode(errors="replace"))
-        return tails
+                getattr(self, key).tail()
+        return [tail.text for tail in self.tails_so_far()]
+
+    def tails_so_far(self) -> list[Tail]:
+        sinks = zip((self.stdout, self.stderr), self._targets, strict=True)
+        return [Tail() if target == _NULL else sink.so_far for sink, target in sinks]
 
     def _open_sink(self, path: str) -> Sink:
         file = None  # Even /dev/null gets a pipe: a runtime's own complaint arrives there.

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import structlog
 
-from tesferry import CancelToken, Client, InvalidError, TesferryError, limits
+from tesferry import Client, InvalidError, TesferryError, limits
 from tesferry.errors import failure
+from tesferry.process.cancellation import canceled_after
 from tesferry.v1.failure_pb2 import Failure, Reason
 from tesferry.v1.task_pb2 import Task
 from tesferry_gateway import metrics
@@ -50,11 +51,9 @@ class Admission:
             self._probing.release()
 
     def _plan(self, task: Task) -> list[Failure]:
-        deadline = CancelToken()
-        timer = threading.Timer(PLANNER_SECONDS, deadline.cancel)
-        timer.start()
         try:
-            self._client.plan(task, can_bind=self._can_bind, cancel=deadline)
+            with canceled_after(PLANNER_SECONDS) as deadline:
+                self._client.plan(task, can_bind=self._can_bind, cancel=deadline)
         except TesferryError as error:
             if error.reason in _FAULTS_OF_A_TASK:
                 return error.failures
@@ -62,7 +61,6 @@ class Admission:
             log.warning("accepting a task unchecked", task_id=task.id, cause=cause)
             metrics.unchecked_tasks.inc()
         finally:
-            timer.cancel()
             self._planner_is_silent = deadline.is_canceled
         return []
 

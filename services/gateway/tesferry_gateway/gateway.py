@@ -17,8 +17,11 @@ from tesferry_gateway.dispatch.cluster import ClusterBackend
 from tesferry_gateway.dispatch.dispatcher import Dispatcher
 from tesferry_gateway.dispatch.local import LocalBackend
 from tesferry_gateway.settings import Settings
+from tesferry_gateway.tasks import backlog
+from tesferry_gateway.tasks.attempts import Attempts
 from tesferry_gateway.tasks.history import TASK_ID_PREFIX, Filters, History, Page, StoredTask
 from tesferry_gateway.tasks.polls import PollBatcher
+from tesferry_gateway.tasks.progress import Progress, why_queued
 from tesferry_gateway.tasks.task_queue import Capacity, TaskQueue
 from tesferry_worker import task_log
 from tesferry_worker.runtimes.host import HostRuntime
@@ -53,6 +56,7 @@ class Gateway:
             else partial(ClusterBackend, self.database, settings, client)
         )
         self._dispatcher = Dispatcher(self.database, settings, capacity, backend)
+        self._why_queued = partial(why_queued, self.database, settings, capacity)
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +70,8 @@ class Gateway:
         """Begin to hand tasks on, whenever no other replica does."""
         metrics.queued_tasks.set_function(lambda: self._counts()[0])
         metrics.active_tasks.set_function(lambda: self._counts()[1])
+        metrics.ended_tasks.expect(DEFAULT_TEAM)
+        backlog.COLLECTOR.database = self.database
         self._dispatcher.start()
 
     def stop(self, grace: float = 0) -> None:
@@ -95,6 +101,14 @@ class Gateway:
     def get(self, task_id: str, *, owner: str | None) -> StoredTask | None:
         """The whole task, for the BASIC and FULL views."""
         return self._history.get(task_id, owner=owner)
+
+    def progress(self, found: StoredTask) -> Progress:
+        """What a task that `get` returned is doing now. On Kubernetes this asks the planner."""
+        if found.ended_at:
+            return Progress()
+        if attempt := Attempts(self.database).active(found.task.id):
+            return self._dispatcher.backend.progress(attempt)
+        return Progress(self._why_queued(found.task.id))
 
     def list(
         self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""

@@ -2,6 +2,9 @@
 
 from prometheus_client import Counter, Gauge
 
+from tesferry_worker.task_metrics import TaskMetrics
+
+ended_tasks = TaskMetrics("gateway")
 created_tasks = Counter("tesferry_gateway_tasks_created", "Tasks stored by this replica.")
 unchecked_tasks = Counter(
     "tesferry_gateway_tasks_unchecked", "New tasks that the planner did not check in time."

@@ -121,7 +121,8 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def GetTask(
         self, request: GetTaskRequest, context: grpc.ServicerContext
     ) -> Iterator[GetTaskResponse]:
-        yield from parts.split(self._tasks.get(_bound(request.task_id), request.status_only))
+        _bound(request.task_id)
+        yield from parts.split(self._tasks.get(request, _cancel_of(context)))
 
     def WatchTask(
         self, request: WatchTaskRequest, context: grpc.ServicerContext

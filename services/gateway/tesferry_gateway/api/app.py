@@ -2,14 +2,16 @@
 
 import asyncio
 import threading
+from collections.abc import Iterator
 
 import prometheus_client
 import structlog
+from prometheus_client.registry import Collector
 from starlette.applications import Starlette
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route
 
 from tesferry_gateway.api.error_responses import no_such_route, wrong_method
 from tesferry_gateway.api.guard import Guard
@@ -18,6 +20,7 @@ from tesferry_gateway.api.service_info import openapi_document
 from tesferry_gateway.api.views import Document
 from tesferry_gateway.auth.caller import Caller
 from tesferry_gateway.gateway import Gateway
+from tesferry_gateway.web.pages import Pages
 
 log = structlog.get_logger()
 
@@ -29,6 +32,15 @@ class _TaskId(StringConvertor):
 
 
 register_url_convertor("task_id", _TaskId())
+
+
+class _WithoutTeams(Collector):
+    """One team must not learn of another's work."""
+
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        for metric in prometheus_client.REGISTRY.collect():
+            if not any("team" in sample.labels for sample in metric.samples):
+                yield metric
 
 
 def create_app(
@@ -48,14 +60,16 @@ def create_app(
         return Response()
 
     async def get_metrics(request: Request, caller: Caller) -> Response:
-        text = await asyncio.to_thread(prometheus_client.generate_latest)
+        sees_all = caller.is_admin or guard.login is None
+        registry = prometheus_client.REGISTRY if sees_all else _WithoutTeams()
+        text = await asyncio.to_thread(prometheus_client.generate_latest, registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def get_openapi(request: Request) -> Response:
         return JSONResponse(openapi)
 
     tes, openapi = TesOperations(gateway, service_info), openapi_document()
-    routes = [Route("/healthz", get_health)]
+    routes: list[BaseRoute] = [Route("/healthz", get_health)]
     for prefix in PREFIXES:
         routes += [
             guard.route(f"{prefix}/tasks/service-info", GET=tes.get_older_service_info),
@@ -66,6 +80,8 @@ def create_app(
             Route(f"{prefix}/openapi.json", get_openapi),
         ]
     routes += [Route("/readyz", get_readiness), guard.route("/metrics", GET=get_metrics)]
+    routes += [guard.route("/tesferry/v1/tasks/{id:task_id}/report", GET=tes.get_report)]
+    routes += Pages(gateway, tes, guard).routes()
     app = Starlette(routes=routes, exception_handlers={404: no_such_route, 405: wrong_method})
     app.router.redirect_slashes = False  # Behind a proxy, the redirect would lead to plain HTTP.
     return app

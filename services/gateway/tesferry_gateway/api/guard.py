@@ -39,7 +39,8 @@ class Guard:
             operation = by_method.get(request.method) or by_method["GET"]  # HEAD is a GET.
             began = time.perf_counter()
             try:
-                response = await operation(request, await self._admit(request))
+                caller = await self.admit(request, request.headers.get("authorization", ""))
+                response = await operation(request, caller)
             except Exception as error:
                 response = error_response(error)
             response.raw_headers.append((b"cache-control", b"no-store"))
@@ -49,10 +50,13 @@ class Guard:
 
         return Route(path, endpoint, methods=list(by_method))
 
-    async def _admit(self, request: Request) -> Caller:
+    async def admit(
+        self, request: Request, authorization: str, *, from_any_site: bool = False
+    ) -> Caller:
         if not self.any_host:
             browsers.refuse_host_names(request)
-        browsers.refuse_other_sites(request)
+        if not from_any_site:
+            browsers.refuse_other_sites(request)
         if self.login is None:
             return ANONYMOUS
-        return await self.login.caller(request.headers.get("authorization", ""))
+        return await self.login.caller(authorization)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tesferry.errors import InvalidError, ServiceError, quoted
+from tesferry.process.listening import listen_address
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 
@@ -140,12 +141,11 @@ class _BoundedHeadProtocol(HttpToolsProtocol):
 
 
 def _bind(listen: str) -> socket.socket:
-    host, _, port = listen.rpartition(":")
+    host, port = listen_address(listen)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    address = host.strip("[]"), int(port)
     try:
         return socket.create_server(
-            address, family=family, backlog=_BACKLOG, dualstack_ipv6=address[0] == "::"
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError) as error:
         raise ServiceError(

@@ -1,4 +1,4 @@
-"""The five operations of TES, for a caller who has logged in."""
+"""The five operations of TES, and a task's report, for a caller who has logged in."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from tesferry import parse_task
 from tesferry.errors import quoted
 from tesferry_gateway.api import client_quirks, parameters
+from tesferry_gateway.api.reports import report_of
 from tesferry_gateway.api.views import Document, View, in_view
 from tesferry_gateway.auth.caller import Caller
 from tesferry_gateway.gateway import Gateway
@@ -22,6 +23,8 @@ log = structlog.get_logger()
 # A create may wait two seconds for the planner, and must not make another wait too: after ten,
 # py-tes sends the task again and Nextflow gives up.
 _CREATING_THREADS = 128
+# A report may wait seconds for a task's worker, and must not hold up an engine.
+_REPORT_THREADS = 32
 _OTHER_THREADS = 8
 
 
@@ -33,6 +36,7 @@ class TesOperations:
         self._service_info = service_info
         self._bodies = parameters.BodyReader()
         self._creating_threads = ThreadPoolExecutor(_CREATING_THREADS, "create")
+        self._report_threads = ThreadPoolExecutor(_REPORT_THREADS, "report")
         self._other_threads = ThreadPoolExecutor(_OTHER_THREADS, "request")
 
     async def get_service_info(self, request: Request, caller: Caller) -> Response:
@@ -93,6 +97,21 @@ class TesOperations:
             return JSONResponse({})
 
         return await self._in_thread(cancel)
+
+    async def get_report(self, request: Request, caller: Caller) -> Response:
+        return JSONResponse(await self.report(request.path_params["id"], caller, raw_output=True))
+
+    async def report(self, task_id: str, caller: Caller, *, raw_output: bool) -> Document:
+        """`raw_output` leaves the URLs in executors' output whole, if the caller is the owner."""
+
+        def read() -> Document:
+            found = self._gateway.get(task_id, owner=caller.reachable_owner)
+            if found is None:
+                raise _no_such_task(task_id)
+            is_raw = raw_output and found.owner == caller.name
+            return report_of(found, self._gateway.progress(found), raw_output=is_raw)
+
+        return await asyncio.wrap_future(self._report_threads.submit(read))
 
     async def _in_thread(self, answer: Callable[[], Response]) -> Response:
         return await asyncio.wrap_future(self._other_threads.submit(answer))

@@ -75,6 +75,14 @@ class BodyReader:
             yield whole
 
 
+async def small_body(request: Request, most_bytes: int) -> bytes:
+    body, chunks = b"", request.stream()
+    while chunk := await _next_chunk(chunks):
+        if len(body := body + chunk) > most_bytes:
+            raise HTTPException(413, f"the form is over {most_bytes // 1024} KiB.")
+    return body
+
+
 async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
     try:
         async with asyncio.timeout(_SILENT_BODY_SECONDS):

@@ -43,20 +43,31 @@ def _without_secrets(document: Document) -> Document:
     for entry in (*document.get("inputs", ()), *document.get("outputs", ())):
         if "url" in entry:  # Whole, since a password may hold a space or a quote.
             entry["url"] = urls.redact(entry["url"])
-    redacted: Document = _redact_urls(document)
+    redacted: Document = redact_urls(document)
     return redacted
 
 
-def _redact_urls(value: Any) -> Any:
+def redact_urls(value: Any) -> Any:
     """Engines repeat URLs in names, tags and commands, and tools print them."""
     match value:
         case str():
             return _URL_IN_TEXT.sub(lambda found: urls.redact(found[0]), value)
         case list():
-            return [_redact_urls(item) for item in value]
+            return [redact_urls(item) for item in value]
         case dict():
-            return {key: _redact_urls(item) for key, item in value.items()}
+            return {key: redact_urls(item) for key, item in value.items()}
     return value
+
+
+def mask_urls(text: str) -> str:
+    """As `redact_urls`, but keeping the size in bytes, by which a follower finds its place."""
+
+    def mask(found: re.Match[str]) -> str:
+        size = len(found[0].encode())
+        kept = urls.redact(found[0]).encode()[:size].decode(errors="ignore")
+        return kept + "*" * (size - len(kept.encode()))
+
+    return _URL_IN_TEXT.sub(mask, text)
 
 
 def _remove(parent: Document, entries: str, *fields: str) -> None:

@@ -71,7 +71,7 @@ tasks = Table(
 # The Task message as it was sent. It holds secrets.
 requests = Table("requests", metadata, _task_number(), Column("body", LargeBinary, nullable=False))
 
-# A Checkpoint message without a proof: the log that callers see, and the types of the files.
+# A Checkpoint message without a proof: the log, the trace, and the types of the files.
 logs = Table("logs", metadata, _task_number(), Column("body", LargeBinary, nullable=False))
 
 # Two rows for each tag: the digest of its key, and that of its key and value.

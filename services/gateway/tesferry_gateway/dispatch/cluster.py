@@ -5,9 +5,10 @@ from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 
 from tesferry import CanceledError, CancelToken, Client, ServiceError, TesferryError
-from tesferry.errors import describe
-from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.planner_pb2 import Phase, TaskStatus
+from tesferry.errors import describe, failure
+from tesferry.process.cancellation import canceled_after
+from tesferry.v1.failure_pb2 import Failure, Reason
+from tesferry.v1.planner_pb2 import Phase, TaskStatus, TaskTrace
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, TaskLog
 from tesferry_gateway import metrics
@@ -16,6 +17,7 @@ from tesferry_gateway.dispatch.jobs import Jobs, Step
 from tesferry_gateway.dispatch.planner_feed import PlannerFeed
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, Attempts
+from tesferry_gateway.tasks.progress import Progress, awaiting_bucket
 from tesferry_worker import task_log
 from tesferry_worker.checkpoints import checkpoint_of
 
@@ -23,6 +25,8 @@ T = TypeVar("T")
 
 _THREADS_PER_STEP = 6
 _CLOSING_SECONDS = 2
+_PROGRESS_SECONDS = 8
+_PLANNER_IS_SILENT = "The planner does not answer, so this is the last that was heard of the task."
 # These would fail every queued task alike, and the operator can mend them while tasks wait.
 _OPERATORS_FAULTS = {Reason.REASON_UNAUTHENTICATED, Reason.REASON_ACCESS_DENIED}
 _RECORD_IS_GONE = (
@@ -61,6 +65,21 @@ class ClusterBackend:
                 job.cancel.cancel()
             if step:
                 self.jobs.start(attempt, step)
+
+    def progress(self, attempt: Attempt) -> Progress:
+        if not attempt.is_submitted:
+            return Progress(is_held_back=True)
+        try:
+            with canceled_after(_PROGRESS_SECONDS) as deadline:
+                live = self._client.inspect(attempt.id, live=True, cancel=deadline)
+        except TesferryError:
+            return Progress(_PLANNER_IS_SILENT)
+        logs, status = live.task.logs, live.status
+        snapshot = Checkpoint(log=logs[-1] if logs else None, trace=live.trace)
+        if awaited := status.waiting.files:
+            return Progress(awaiting_bucket(status.waiting.count, awaited[0]), snapshot)
+        is_running = status.detail.endswith(" is running")  # The log says so too.
+        return Progress("" if is_running else status.detail, snapshot)
 
     def stand_by(self) -> None:
         if self._feed:
@@ -118,7 +137,7 @@ class ClusterBackend:
             self._show(attempt, TaskStatus(state=State.QUEUED, detail=str(refusal)))
             raise refusal
         else:
-            self._end_unreported(attempt, State.SYSTEM_ERROR, *map(describe, refusal.failures))
+            self._end_unreported(attempt, State.SYSTEM_ERROR, refusal.failures)
 
     def show_status(self, attempt: Attempt, cancel: CancelToken) -> None:
         if not (feed := self._feed):
@@ -148,9 +167,10 @@ class ClusterBackend:
         feed = self._feed
         if feed is None or (status := feed.statuses.get(attempt.id)) is None:
             return
-        if (task := _unless_gone(self._client.get, attempt.id)) is None:
+        if (ended := _unless_gone(self._client.inspect, attempt.id)) is None:
             self._end_gone(attempt)
             return
+        task = ended.task
         if not task.logs:
             task.logs.add()
         may_retry = attempt.ordinal <= self._settings.lost_node_retries and not attempt.is_canceling
@@ -158,7 +178,8 @@ class ClusterBackend:
             self._attempts.retry(attempt, " ".join(task.logs[-1].system_logs[-1:]))
         else:
             keep_for = self._settings.keep_workspaces if status.keeps_workspace else timedelta()
-            self._attempts.end(attempt, status.state, checkpoint_of(task), keep_for)
+            result = checkpoint_of(task, ended.trace)
+            self._attempts.end(attempt, status.state, result, keep_for, status.interruption)
 
     def release(self, attempt: Attempt, cancel: CancelToken) -> None:
         if self._attempts.is_being_sent(attempt):
@@ -189,13 +210,17 @@ class ClusterBackend:
 
     def _end_gone(self, attempt: Attempt) -> None:
         if attempt.is_canceling and not attempt.is_submitted:
-            self._end_unreported(attempt, State.CANCELED, "The task was canceled.")
+            canceled = failure(Reason.REASON_CANCELED, "The task was canceled.")
+            self._end_unreported(attempt, State.CANCELED, [canceled])
         else:
-            self._end_unreported(attempt, State.SYSTEM_ERROR, _RECORD_IS_GONE)
+            gone = failure(Reason.REASON_NOT_FOUND, _RECORD_IS_GONE)
+            self._end_unreported(attempt, State.SYSTEM_ERROR, [gone])
 
-    def _end_unreported(self, attempt: Attempt, state: State.ValueType, *causes: str) -> None:
-        log = TaskLog(end_time=task_log.now(), system_logs=causes)
-        self._attempts.end(attempt, state, Checkpoint(log=log))
+    def _end_unreported(
+        self, attempt: Attempt, state: State.ValueType, causes: Sequence[Failure]
+    ) -> None:
+        log = TaskLog(end_time=task_log.now(), system_logs=map(describe, causes))
+        self._attempts.end(attempt, state, Checkpoint(log=log, trace=TaskTrace(failure=causes[0])))
 
 
 def _may_pass(error: TesferryError) -> bool:

@@ -17,6 +17,7 @@ from tesferry_gateway.dispatch.jobs import Jobs
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, Attempts
 from tesferry_gateway.tasks.history import History
+from tesferry_gateway.tasks.progress import Progress
 from tesferry_gateway.tasks.task_queue import Capacity, TaskQueue
 
 log = structlog.get_logger()
@@ -30,12 +31,15 @@ _HANDED_ON_PER_ROUND = 20
 
 
 class Backend(Protocol):
-    """Where attempts run. Only the dispatcher's thread calls it, and no call waits for a task."""
+    """Where attempts run. Only the dispatcher's thread calls it, but for `progress`."""
 
     jobs: Jobs
 
     def advance(self, attempts: Sequence[Attempt]) -> None:
         """Start the next step of each unreleased attempt, whichever replica took the last."""
+
+    def progress(self, attempt: Attempt) -> Progress:
+        """What an active attempt is doing now. It may take a few seconds, on any thread."""
 
     def stand_by(self) -> None:
         """Another replica leads."""
@@ -60,7 +64,7 @@ class Dispatcher:
         self._queue = TaskQueue(database, settings)
         self._attempts = Attempts(database)
         self._woken = threading.Event()
-        self._backend = make_backend(self.wake)
+        self.backend = make_backend(self.wake)
         self._stop_at = math.inf
         self._retention_due = 0.0
         self._thread = threading.Thread(target=self._run, name="dispatcher", daemon=True)
@@ -84,25 +88,25 @@ class Dispatcher:
 
     @property
     def _is_done(self) -> bool:
-        is_idle = not self._backend.jobs.running
+        is_idle = not self.backend.jobs.running
         return self._is_draining and (is_idle or time.monotonic() >= self._stop_at)
 
     def _run(self) -> None:
         while not self._is_done:
             try:
                 with leadership(self._database) as check_lock:
-                    self._backend.jobs.collect_finished()
+                    self.backend.jobs.collect_finished()
                     if check_lock:
                         self._lead(check_lock)
-                        self._backend.close()  # Under the lock, so that no successor overlaps.
+                        self.backend.close()  # Under the lock, so that no successor overlaps.
                         return
-                    self._backend.stand_by()
+                    self.backend.stand_by()
             except TesferryError as error:
                 log.warning("dispatching is interrupted", cause=str(error))
             except Exception:
                 log.exception("dispatching failed unexpectedly")
             self._pause(_STANDBY_SECONDS, at_least=0 if self._is_done else _ROUND_SECONDS)
-        self._backend.close()
+        self.backend.close()
 
     def _lead(self, check_lock: Callable[[], object]) -> None:
         log.info("this replica hands tasks on")
@@ -115,12 +119,12 @@ class Dispatcher:
                 self._pause(_ROUND_SECONDS, at_least=_SHORTEST_ROUND_SECONDS)
 
     def _round(self) -> None:
-        self._backend.jobs.collect_finished()
+        self.backend.jobs.collect_finished()
         attempts = self._attempts.unreleased()
         if not self._is_draining:
             attempts += self._hand_on([each for each in attempts if each.release_at is None])
-        self._backend.jobs.forget_all_but({attempt.id for attempt in attempts})
-        self._backend.advance(attempts)
+        self.backend.jobs.forget_all_but({attempt.id for attempt in attempts})
+        self.backend.advance(attempts)
         if time.monotonic() >= self._retention_due:
             retention = self._settings.retention
             if not History(self._database).delete_ended_before(datetime.now(UTC) - retention):

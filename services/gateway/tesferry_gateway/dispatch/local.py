@@ -11,6 +11,7 @@ from tesferry_gateway.dispatch.jobs import Jobs
 from tesferry_gateway.dispatch.local_run import LocalRun
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, Attempts, SupersededError
+from tesferry_gateway.tasks.progress import Progress
 from tesferry_worker.runtimes.host import HostRuntime
 
 _CLOSING_SECONDS = 20
@@ -30,6 +31,7 @@ class LocalBackend:
         self._settings = settings
         self._client = client
         self._closing = CancelToken()
+        self._runs: dict[str, LocalRun] = {}
         self._new_run = partial(LocalRun, self._attempts, settings, client, runtime, self._closing)
 
     def advance(self, attempts: Sequence[Attempt]) -> None:
@@ -39,6 +41,11 @@ class LocalBackend:
         for job in self.jobs.running.values():
             if job.step == self.run and job.attempt.id not in wanted:
                 job.cancel.cancel()
+
+    def progress(self, attempt: Attempt) -> Progress:
+        """Only the replica that runs the attempt knows more than is stored."""
+        run = self._runs.get(attempt.id)
+        return run.progress() if run else Progress()
 
     def stand_by(self) -> None:
         """Stop the runs that the new leader has taken over."""
@@ -60,7 +67,11 @@ class LocalBackend:
     def run(self, attempt: Attempt, cancel: CancelToken) -> None:
         if attempt.is_canceling:
             cancel.cancel()
-        keeps_workspace = self._new_run(attempt, cancel).run_to_end()
+        run = self._runs[attempt.id] = self._new_run(attempt, cancel)
+        try:
+            keeps_workspace = run.run_to_end()
+        finally:
+            del self._runs[attempt.id]
         if not keeps_workspace:
             self.release(attempt, cancel)
 

@@ -11,14 +11,15 @@ import tenacity
 
 from tesferry import CanceledError, CancelToken, Client, InvalidError, ServiceError, TesferryError
 from tesferry.errors import quoted
+from tesferry.v1 import transfer_pb2
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State
-from tesferry.v1.transfer_pb2 import Progress
 from tesferry.v1.verifier_pb2 import VerifyResponse
 from tesferry_gateway.admission import own_problems
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, Attempts, SupersededError
+from tesferry_gateway.tasks.progress import Progress, awaiting_bucket
 from tesferry_gateway.tasks.task_queue import Capacity
 from tesferry_worker import task_log
 from tesferry_worker.checkpoints import checkpoint_of
@@ -88,11 +89,15 @@ class LocalRun(Observer):
         if keep_for:
             worker.note(f"The workspace {quoted(worker.workspace)} is kept for {keep_for}.")
         state = State.SYSTEM_ERROR if was_cut_off else self._task.state
-        result = checkpoint_of(self._task)
+        result = checkpoint_of(self._task, worker.trace)
         with suppress(_SuspendedError):
             self._durably(partial(self._attempts.end, self._attempt, state, result, keep_for))
             return bool(keep_for)
         return True
+
+    def progress(self) -> Progress:
+        """Any thread may call this."""
+        return Progress(self._waiting, self._worker.snapshot())
 
     def _run_phases(self) -> None:
         worker, task, settings = self._worker, self._task, self._settings
@@ -130,15 +135,16 @@ class LocalRun(Observer):
         self._checkpoint = checkpoint
 
     def began(self, phase: Phase, total: int) -> None:
+        self._waiting = ""
         if phase == Phase.PLANNING:
             self._show()
 
-    def copied(self, progress: Progress) -> None:
+    def copied(self, progress: transfer_pb2.Progress) -> None:
         self._show_waiting(progress.waiting)
 
     def verified(self, count: int, response: VerifyResponse) -> None:
-        if files := response.waiting.count:
-            self._show_waiting(f"Waiting for the bucket to show {files} of the outputs.")
+        if awaited := response.waiting.files:
+            self._show_waiting(awaiting_bucket(response.waiting.count, awaited[0]))
 
     def _show_waiting(self, reason: str) -> None:
         if reason != self._waiting:
@@ -146,7 +152,7 @@ class LocalRun(Observer):
             self._show()
 
     def _show(self) -> None:
-        progress = checkpoint_of(self._task)
+        progress = checkpoint_of(self._task, self._worker.trace)
         if self._waiting:
             progress.log.system_logs.append(self._waiting)
         with suppress(ServiceError):  # A report is not worth holding the work up for.

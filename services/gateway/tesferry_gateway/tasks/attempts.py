@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import structlog
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
+from tesferry.v1.planner_pb2 import Interruption
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task, TaskLog
 from tesferry_gateway import metrics
@@ -75,6 +76,13 @@ class Attempts:
         with self._database.read() as connection:
             return [Attempt(**row._asdict()) for row in connection.execute(query)]
 
+    def active(self, task_id: str) -> Attempt | None:
+        """None for a task that is in the queue, or has ended."""
+        query = _ATTEMPTS.where(tasks.c.id == task_id, attempts.c.release_at.is_(None))
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        return Attempt(**row._asdict()) if row else None
+
     def request(self, attempt: Attempt) -> Task:
         """The task as it was sent, under the attempt's id."""
         query = select(requests.c.body).where(requests.c.task_number == attempt.task_number)
@@ -135,6 +143,7 @@ class Attempts:
         state: State.ValueType,
         result: Checkpoint,
         keep_for: timedelta = timedelta(),
+        interruption: Interruption.ValueType = Interruption.INTERRUPTION_UNSPECIFIED,
     ) -> None:
         """Store the task's final state and log. The attempt is due for release after `keep_for`."""
         now = datetime.now(UTC)
@@ -142,7 +151,11 @@ class Attempts:
             earlier = self._change(connection, attempt, release_at=now + keep_for, checkpoint=None)
             _store_log(connection, attempt, earlier, result)
             task = update(tasks).where(tasks.c.number == attempt.task_number)
-            connection.execute(task.values(state=State.Name(state), ended_at=now))
+            task = task.values(state=State.Name(state), ended_at=now)
+            team, created = connection.execute(
+                task.returning(tasks.c.team, tasks.c.created_at)
+            ).one()
+        metrics.ended_tasks.count(team, state, result.trace, (created, now), interruption)
         log.info("task ended", state=State.Name(state))
         metrics.ended_attempts.labels(State.Name(state).lower()).inc()
 
@@ -230,6 +243,7 @@ def _store_log(
         log=earlier, input_types=progress.input_types, output_types=progress.output_types
     )
     shown.log.MergeFrom(progress.log)
+    shown.trace.CopyFrom(progress.trace)
     if attempt.ordinal > 1:
         shown.log.metadata["attempt"] = str(attempt.ordinal)
     body = shown.SerializeToString()

@@ -11,11 +11,13 @@ from sqlalchemy import ColumnElement, Row, Select, delete, exists, func, select
 
 from tesferry import InvalidError, backend_parameters, limits
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.planner_pb2 import TaskTrace
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, logs, requests, tags, tasks
 from tesferry_worker.checkpoints import restore
+from tesferry_worker.task_log import timestamp
 
 TASK_ID_PREFIX = "task-"
 _PAGE_BYTES = 16 * limits.MIB
@@ -24,7 +26,7 @@ _DELETED_AT_ONCE = 500
 
 _SUMMARIES = select(tasks.c.number, tasks.c.id, tasks.c.owner, tasks.c.team, tasks.c.state)
 _WHOLE_TASKS = _SUMMARIES.add_columns(
-    tasks.c.created_at, requests.c.body.label("request"), logs.c.body.label("log")
+    tasks.c.created_at, tasks.c.ended_at, requests.c.body.label("request"), logs.c.body.label("log")
 ).select_from(tasks.join(requests).outerjoin(logs))
 _SIZES = select(
     tasks.c.number, func.length(requests.c.body) + func.coalesce(func.length(logs.c.body), 0)
@@ -38,6 +40,9 @@ class StoredTask:
     owner: str
     team: str
     task: Task
+    # These are None in the MINIMAL view.
+    trace: TaskTrace | None = None
+    ended_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -179,9 +184,10 @@ def _minimal(row: Row[*tuple[Any, ...]]) -> StoredTask:
 def _whole(row: Row[*tuple[Any, ...]]) -> StoredTask:
     task = Task.FromString(row.request)
     task.id, task.state = row.id, State.Value(row.state)
-    task.creation_time = row.created_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    task.creation_time = timestamp(row.created_at)
     for key in list(task.resources.backend_parameters):
         if key.lower() not in backend_parameters.NAMES:  # TES forbids returning these.
             del task.resources.backend_parameters[key]
-    restore(task, Checkpoint.FromString(row.log or b""))
-    return StoredTask(row.owner, row.team, task)
+    checkpoint = Checkpoint.FromString(row.log or b"")
+    restore(task, checkpoint)
+    return StoredTask(row.owner, row.team, task, checkpoint.trace, row.ended_at)

@@ -10,7 +10,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from tesferry import TesferryError, limits
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.task_pb2 import Task
+from tesferry.v1.planner_pb2 import TaskTrace
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_gateway import metrics
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, owners, queue, requests, tags, tasks
 from tesferry_gateway.settings import Settings
@@ -81,14 +83,15 @@ class TaskQueue:
         if not could_be_id(task_id):
             return False
         with self._database.write() as connection:
-            task = connection.execute(
-                select(tasks.c.number, tasks.c.owner).where(tasks.c.id == task_id)
-            ).first()
+            task = connection.execute(select(tasks).where(tasks.c.id == task_id)).first()
             if task is None or owner not in (None, task.owner):
                 return False
             change = update(tasks).where(tasks.c.number == task.number, tasks.c.ended_at.is_(None))
             if _remove(connection, task.owner, task.number):
-                connection.execute(change.values(state="CANCELED", ended_at=datetime.now(UTC)))
+                now = datetime.now(UTC)
+                connection.execute(change.values(state="CANCELED", ended_at=now))
+                lifetime = task.created_at, now
+                metrics.ended_tasks.count(task.team, State.CANCELED, TaskTrace(), lifetime)
             else:
                 connection.execute(change.values(state="CANCELING"))
         return True

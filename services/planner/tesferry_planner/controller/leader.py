@@ -16,6 +16,7 @@ from tesferry_kube import lease
 from tesferry_kube.api import Api
 from tesferry_kube.records import Record
 from tesferry_planner import metrics
+from tesferry_planner.controller.endings import Endings
 from tesferry_planner.controller.feed import Feed
 from tesferry_planner.controller.reconcile import Reconciler
 from tesferry_planner.controller.supervision import note_lost_worker
@@ -75,6 +76,7 @@ class Controller:
         self._view = CachedView(self._queue.add, self._quota_freed.set)
         self._reconciler = Reconciler(section, self._view, self._queue.add)
         self._rechecks: dict[str, float] = {}
+        self._endings = Endings()
         # The version that a task was at before this controller last wrote to it.
         self._outdated: dict[str, int] = {}
         self._threads = [
@@ -130,9 +132,11 @@ class Controller:
         found = self._feed.heads.all()
         metrics.WAITING_FOR_QUOTA.set(sum(record.head.waits_for_quota for record in found))
         for record in sorted(found, key=lambda each: each.head.status.create_time.ToNanoseconds()):
+            self._endings.observe(record)
             self._queue.add(record.name)
 
     def _head_changed(self, record: Record) -> None:
+        self._endings.observe(record)
         self._queue.add(record.name)
         if record.has_ended:  # Its claims and its Job are going.
             self._quota_freed.set()
@@ -141,6 +145,7 @@ class Controller:
         deleted, cached = self._view.take_deleted_pods(name), self._feed.heads.get(name)
         if not cached:
             self._outdated.pop(name, None)
+            self._endings.forget(name)
             self._reconciler.forget(name)
             return
         if self._outdated.get(name) == cached.resource_version and not deleted:

@@ -10,18 +10,20 @@ import structlog
 from tesferry.errors import CanceledError, ClusterError, quoted
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.config_pb2 import Config
-from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.failure_pb2 import Failure, Reason
 from tesferry.v1.planner_pb2 import (
+    GetTaskRequest,
     GetTaskResponse,
     ListTasksRequest,
     ListTasksResponse,
     Phase,
     TaskStatus,
+    TaskTrace,
     WatchTasksResponse,
 )
-from tesferry.v1.stored_pb2 import TaskHead
+from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
-from tesferry_kube import pods, records
+from tesferry_kube import live_reports, pods, records
 from tesferry_kube.api import Api, tolerating
 from tesferry_kube.lease import Lease
 from tesferry_kube.records import Record
@@ -95,21 +97,23 @@ class Tasks:
             if response.statuses or not response.next_page_token:
                 return response
 
-    def get(self, task_id: str, status_only: bool) -> GetTaskResponse:
-        record = Record.require(self._api, task_id)
-        if status_only:
+    def get(self, request: GetTaskRequest, cancel: CancelToken) -> GetTaskResponse:
+        record = Record.require(self._api, request.task_id)
+        if request.status_only:
             return GetTaskResponse(status=record.head.status)
         if record.head.status.phase == Phase.PHASE_SUBMITTING:
             raise admission.busy(record)
-        task = record.submission().task
-        restore(task, record.checkpoint())
+        task = Task(id=record.task_id) if request.live else record.submission().task
+        report = live_reports.request(record, cancel) if request.live else None
+        checkpoint = report or record.checkpoint()
+        restore(task, checkpoint)
         status = record.head.status
         task.state, task.creation_time = status.state, status.create_time.ToJsonString()
         if record.has_ended:
             attempt = task.logs[-1] if task.logs else task.logs.add()
             attempt.end_time = attempt.end_time or status.end_time.ToJsonString()
             attempt.system_logs.extend(filter(None, [record.head.cause]))
-        return GetTaskResponse(status=status, task=task)
+        return GetTaskResponse(status=status, task=task, trace=_trace(record.head, checkpoint))
 
     def watch(self, task_id: str, cancel: CancelToken) -> Iterator[TaskStatus]:
         record = Record.require(self._api, task_id)
@@ -204,3 +208,14 @@ class Tasks:
             if missing := list(missing_permissions(self._api, self._config)):
                 raise ClusterError.from_failures(missing)
             self._is_permitted = True
+
+
+def _trace(head: TaskHead, checkpoint: Checkpoint) -> TaskTrace:
+    """The head has each phase, and why a planner ended the task, even if no checkpoint has."""
+    trace = checkpoint.trace
+    if len(head.trace.phases) > len(trace.phases):
+        del trace.phases[:]
+        trace.phases.extend(head.trace.phases)
+    if head.cause:
+        trace.failure.CopyFrom(Failure(reason=head.trace.failure.reason, message=head.cause))
+    return trace

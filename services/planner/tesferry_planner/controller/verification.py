@@ -17,9 +17,10 @@ from tesferry import CancelToken, Client, ClusterError, Credentials, ServiceErro
 from tesferry.errors import InvalidError, quoted
 from tesferry.v1.config_pb2 import KubernetesConfig
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.planner_pb2 import TaskTrace
 from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
-from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse, Waiting
+from tesferry.v1.verifier_pb2 import VerifyResponse, Waiting
 from tesferry_kube import records
 from tesferry_kube.api import Api
 from tesferry_kube.records import Record
@@ -106,9 +107,9 @@ class Verifications:
         restore(task, checkpoint)
         progress, is_verified = _Progress(record), False
         with Client() as unconnected:
-            ending = Worker(unconnected, task, "")
+            ending = Worker(unconnected, task, "", trace=checkpoint.trace)
             with ending.attempt():
-                self._await_verdict(record.api, task, checkpoint.proof, progress, cancel)
+                self._await_verdict(record.api, task, checkpoint, progress, cancel)
                 is_verified = True
         if self._closed.is_canceled:
             return
@@ -116,7 +117,7 @@ class Verifications:
         keeps_workspace = head.has_workspace and head.hand_over.needs_workspace and not is_verified
         if keeps_workspace and task.state != State.CANCELED:
             ending.note("The workspace is kept until the task is released.")
-        _finish(record, task, keeps_workspace)
+        _finish(record, task, checkpoint.trace, keeps_workspace)
 
     def _has_room(self, record: Record, checkpoint: Checkpoint) -> bool:
         if not any(receipt.HasField("export") for receipt in checkpoint.proof.receipts):
@@ -129,13 +130,16 @@ class Verifications:
         return has_room
 
     def _await_verdict(
-        self, api: Api, task: Task, proof: VerifyRequest, progress: "_Progress", cancel: CancelToken
+        self, api: Api, task: Task, done: Checkpoint, progress: "_Progress", cancel: CancelToken
     ) -> None:
         """No compute is held meanwhile, so an outage of any length is waited out."""
         while True:
             try:
                 with self._client(api) as client:
-                    Worker(client, task, "", observer=progress, cancel=cancel).verify(proof)
+                    worker = Worker(
+                        client, task, "", trace=done.trace, observer=progress, cancel=cancel
+                    )
+                    worker.verify(done.proof)
                 return
             except (ServiceError, ClusterError) as error:
                 self._credentials = None  # They may have been renewed.
@@ -177,18 +181,18 @@ class _Progress(LogObserver):
             self._record.update(describe)
 
 
-def _finish(record: Record, task: Task, keeps_workspace: bool) -> None:
+def _finish(record: Record, task: Task, trace: TaskTrace, keeps_workspace: bool) -> None:
     """The first verdict stands, if two planners have one."""
     earlier = copy(record.head.checkpoint)
-    chunks = record.store(checkpoint_of(task))
+    chunks = record.store(checkpoint_of(task, trace))
 
     def end(head: TaskHead) -> None:
         is_stopped_in_error = task.state == State.CANCELED and head.status.state != State.CANCELING
         is_open = head.checkpoint == earlier and not head.status.HasField("end_time")
         if is_open and not is_stopped_in_error:
-            head.checkpoint.CopyFrom(chunks)
+            records.set_checkpoint(head, chunks, trace)
             head.status.keeps_workspace = keeps_workspace
-            records.end(head, task.state)
+            records.end(head, task.state, task_log.cause_of_failure(task, trace))
 
     record.update(end)
     if record.head.checkpoint == chunks:

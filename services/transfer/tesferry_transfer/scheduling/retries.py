@@ -4,6 +4,7 @@ import errno
 import random
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from tesferry.errors import PASSING_REASONS, StorageError, from_os_error
 from tesferry.process.logs import label
 from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.transfer_pb2 import Route
+from tesferry.v1.transfer_pb2 import Retries, Route
 from tesferry_transfer import metrics
 from tesferry_transfer.filesystem.temporary_files import LeftoverError
 from tesferry_transfer.scheduling.file_threads import FileThreads
@@ -123,6 +124,7 @@ class Retrier:
         self._threads = threads
         self._lock = threading.Lock()
         self._waits: list[_Wait] = []
+        self._retries: Counter[Route.ValueType] = Counter()
         self._answered: set[str] = set()
         self._first_asked: dict[str, float] = {}
         self._abandoned_servers: dict[str, str] = {}
@@ -160,7 +162,7 @@ class Retrier:
             try:
                 return action()
             except (StorageError, OSError) as caught:
-                _count_retry(route, _passing(caught))
+                self._count_retry(route, _passing(caught))
             time.sleep(_backoff(tries, 0))
         return action()
 
@@ -195,6 +197,18 @@ class Retrier:
                     return wait.description
         return ""
 
+    def retries(self) -> list[Retries]:
+        """The requests that the call has made again so far."""
+        with self._lock:
+            return [Retries(route=route, count=count) for route, count in self._retries.items()]
+
+    def _count_retry(self, route: Route.ValueType, error: StorageError) -> None:
+        with self._lock:
+            self._retries[route] += 1
+        store = label(Route.Name(route))
+        metrics.RETRIES.labels(store).inc()
+        log.info("trying again", store=store, cause=str(error))
+
     def _pause(self, route: Route.ValueType, error: StorageError, wait: _Wait) -> None:
         """Sleep until the next try, or raise GaveUpError."""
         wait.tries += 1
@@ -203,7 +217,7 @@ class Retrier:
         if isinstance(error, AnswerError):
             pause += error.retry_after
         pause = min(pause, max(left, 1))
-        _count_retry(route, error)
+        self._count_retry(route, error)
         until = datetime.now(UTC) + timedelta(seconds=max(left, 0))
         wait.description = f"retrying until {until:%Y-%m-%d %H:%M} UTC, because {error}"
         wait.next_try, wait.bytes_before_try = time.monotonic() + pause, self._meter.total
@@ -269,12 +283,6 @@ def _backoff(tries: int, waited: float) -> float:
     """Pauses double up to 10 s, and grow to a minute as an outage goes on."""
     longest = min(max(10, waited / 20), 60)
     return random.uniform(0, min(0.25 * 2 ** min(tries - 1, 10), longest))
-
-
-def _count_retry(route: Route.ValueType, error: StorageError) -> None:
-    store = label(Route.Name(route))
-    metrics.RETRIES.labels(store).inc()
-    log.info("trying again", store=store, cause=str(error))
 
 
 def _seconds_in(retry_after: str) -> float:

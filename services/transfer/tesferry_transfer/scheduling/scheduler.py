@@ -92,6 +92,7 @@ class Schedule:
             files_found=found,
             bytes_moved=self._call.meter.total,
             waiting=self._call.waiting(),
+            retries=self._call.retrier.retries(),
         )
 
     def _stop(self, error: BaseException) -> None:

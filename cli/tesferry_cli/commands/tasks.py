@@ -1,0 +1,186 @@
+"""`tesferry tasks`."""
+
+import functools
+import json
+import os
+import re
+import sys
+import time
+from typing import Any
+
+import click
+
+from tesferry import task_document
+from tesferry.v1.task_pb2 import State, Task
+from tesferry_cli.commands import options
+from tesferry_cli.tasks import rendering
+from tesferry_cli.tasks.gateway_client import GatewayClient
+from tesferry_cli.tasks.output import Chunk, OutputFollower
+from tesferry_cli.terminal import printable
+
+_POLL_SECONDS = 1
+
+_id_argument = click.argument("task_id", metavar="ID")
+_follow_option = click.option(
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Show output until the task ends, and exit with 1 unless it is COMPLETE.",
+)
+
+
+def _gateway_options(command: options.Command) -> options.Command:
+    """The flags of every subcommand. It gets a `gateway` and `as_json`."""
+
+    @click.option(
+        "--server",
+        metavar="URL",
+        envvar="TESFERRY_SERVER",
+        default="",
+        help="The gateway. Default: TESFERRY_SERVER.",
+    )
+    @options.token_option("Read the key here. Default: it is in TESFERRY_KEY.", "key")
+    @click.option(
+        "--tls-ca",
+        type=click.Path(exists=True, dir_okay=False),
+        envvar="TESFERRY_CA",
+        help="Trust this authority. Default: TESFERRY_CA, or else the system's.",
+    )
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+    @functools.wraps(command)
+    def with_gateway(server: str, key: str, tls_ca: str | None, **values: Any) -> None:
+        if not re.fullmatch(r"https?://[!-~]+", server):
+            raise click.UsageError(
+                "Set TESFERRY_SERVER or --server to the gateway's URL, such as "
+                "http://127.0.0.1:8000."
+            )
+        key = key or os.environ.get("TESFERRY_KEY", "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise click.UsageError("TESFERRY_KEY must be one line of ASCII text.")
+        command(gateway=GatewayClient(server, key, tls_ca), **values)
+
+    return with_gateway
+
+
+@click.group()
+def tasks() -> None:
+    """Submit, list, show, follow and cancel tasks through a gateway.
+
+    Set TESFERRY_SERVER to its URL, and TESFERRY_KEY to your key.
+    """
+
+
+@tasks.command()
+@options.task_argument
+@_follow_option
+@_gateway_options
+def submit(task: Task, follow: bool, gateway: GatewayClient, as_json: bool) -> None:
+    """Submit TASK, a JSON or YAML file or `-`, and print its id."""
+    task_id = gateway.create(task_document(task))
+    click.echo(json.dumps({"id": task_id}) if as_json else task_id)
+    if follow:
+        _follow(gateway, task_id, as_json)
+
+
+@tasks.command("list")
+@click.option(
+    "--state",
+    type=click.Choice(State.keys(), case_sensitive=False),
+    metavar="STATE",
+    help="Only tasks in this state, such as RUNNING.",
+)
+@click.option("--name", metavar="PREFIX", default="", help="Only names that start with this.")
+@click.option("--tag", metavar="KEY[=VALUE]", multiple=True, help="Only tasks with each such tag.")
+@click.option(
+    "--limit",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=50,
+    show_default=True,
+    help="The most to show.",
+)
+@_gateway_options
+def list_tasks(
+    state: str | None, name: str, tag: list[str], limit: int, gateway: GatewayClient, as_json: bool
+) -> None:
+    """Show tasks, newest first."""
+    filters = [("state", state or ""), ("name_prefix", name)]
+    for key, _, value in (each.partition("=") for each in tag):
+        filters += [("tag_key", key), ("tag_value", value)]
+    found = list(gateway.tasks(filters, limit + 1))
+    shown = found[:limit]
+    click.echo(json.dumps(shown, indent=2) if as_json else "\n".join(rendering.task_table(shown)))
+    if len(found) > limit:
+        click.echo(f"There are more than {limit}. Raise --limit to see them.", err=True)
+
+
+@tasks.command()
+@_id_argument
+@_gateway_options
+def get(task_id: str, gateway: GatewayClient, as_json: bool) -> None:
+    """Say why a task waits or failed, with its timeline, last lines and files."""
+    report = gateway.report(task_id)
+    lines = [json.dumps(report, indent=2)] if as_json else rendering.report_lines(report)
+    click.echo("\n".join(lines))
+
+
+@tasks.command()
+@_id_argument
+@_follow_option
+@_gateway_options
+def logs(task_id: str, follow: bool, gateway: GatewayClient, as_json: bool) -> None:
+    """Show the end of each executor's stdout and stderr, while it runs and after."""
+    if follow:
+        _follow(gateway, task_id, as_json)
+        return
+    report = gateway.report(task_id)
+    chunks = list(OutputFollower().new_in(report))
+    for chunk in chunks:
+        _show(chunk, as_json)
+    if not chunks:
+        _tell(f"There is no output. {report['state']}: {report['summary']}")
+
+
+@tasks.command()
+@click.argument("task_ids", metavar="ID...", nargs=-1, required=True)
+@_gateway_options
+def cancel(task_ids: list[str], gateway: GatewayClient, as_json: bool) -> None:
+    """Ask tasks to stop, and print each one's state. One that has ended stays as it is."""
+    for task_id in task_ids:
+        gateway.cancel(task_id)
+        state = gateway.state(task_id)
+        click.echo(
+            json.dumps({"id": task_id, "state": state}) if as_json else f"{task_id}  {state}"
+        )
+
+
+def _follow(gateway: GatewayClient, task_id: str, as_json: bool) -> None:
+    follower, told, report = OutputFollower(), "", gateway.report(task_id)
+    while True:
+        news = f"{report['state']}: {report['summary']}"
+        if news != told and not report["end_time"]:
+            _tell(told := news)
+        for chunk in follower.new_in(report):
+            _show(chunk, as_json)
+        if report["end_time"]:
+            _tell(news)
+            sys.exit(0 if report["state"] == "COMPLETE" else 1)
+        time.sleep(_POLL_SECONDS)
+        report = gateway.report(task_id, is_patient=True)
+
+
+def _show(chunk: Chunk, as_json: bool) -> None:
+    """Each stream goes to its own, and unchanged unless that is a terminal."""
+    if as_json:
+        click.echo(json.dumps(chunk._asdict()))
+        return
+    if chunk.skipped_bytes:
+        source = f"executors[{chunk.executor}].{chunk.stream}"
+        _tell(f"{chunk.skipped_bytes} bytes of {source} are left out here.")
+    stream = getattr(sys, chunk.stream)
+    text = printable(chunk.text, keep="\t\n\r") if stream.isatty() else chunk.text
+    click.echo(text.encode(), stream, nl=False)
+
+
+def _tell(line: str) -> None:
+    click.echo(f"tesferry: {printable(line)}", err=True)

@@ -1,0 +1,87 @@
+"""A client of the gateway's HTTP API."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import urllib3
+from urllib3.exceptions import HTTPError, MaxRetryError
+
+from tesferry.errors import InvalidError, ServiceError, quoted
+from tesferry.storage import urls
+from tesferry.v1.failure_pb2 import Reason
+
+Document = dict[str, Any]
+
+_TES = "/ga4gh/tes/v1"
+_LARGEST_PAGE = 2047
+_TIMEOUT = urllib3.Timeout(connect=10, read=60)
+# About two minutes, which outlasts a restart of the gateway.
+_PATIENT = urllib3.Retry(
+    total=60,
+    status_forcelist=(502, 503, 504),
+    backoff_factor=0.25,
+    backoff_max=2,
+    respect_retry_after_header=False,
+    raise_on_status=False,
+)
+
+
+class GatewayClient:
+    """`server` may end in TES's prefix, as engines want it. A refusal raises its own message."""
+
+    def __init__(self, server: str, key: str, ca_file: str | None) -> None:
+        self._server = server.rstrip("/").removesuffix(_TES).removesuffix("/v1")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._pool = urllib3.PoolManager(headers=headers, timeout=_TIMEOUT, ca_certs=ca_file)
+
+    def create(self, task: Document) -> str:
+        return str(self._call("POST", f"{_TES}/tasks", json=task)["id"])
+
+    def cancel(self, task_id: str) -> None:
+        self._call("POST", f"{_TES}/tasks/{quote(task_id, safe='')}:cancel")
+
+    def state(self, task_id: str) -> str:
+        return str(self._call("GET", f"{_TES}/tasks/{quote(task_id, safe='')}")["state"])
+
+    def report(self, task_id: str, *, is_patient: bool = False) -> Document:
+        path = f"/tesferry/v1/tasks/{quote(task_id, safe='')}/report"
+        return self._call("GET", path, retries=_PATIENT if is_patient else False)
+
+    def tasks(self, filters: Sequence[tuple[str, str]], most: int) -> Iterator[Document]:
+        """Newest first, in the BASIC view."""
+        token = ""
+        while most > 0:
+            size = min(most, _LARGEST_PAGE)
+            query = [*filters, ("view", "BASIC"), ("page_size", size), ("page_token", token)]
+            page = self._call("GET", f"{_TES}/tasks?{urlencode(query, errors='replace')}")
+            yield from page["tasks"]
+            token = page.get("next_page_token", "")
+            most = most - len(page["tasks"]) if token else 0
+
+    def _call(
+        self, method: str, path: str, retries: urllib3.Retry | bool = False, **options: Any
+    ) -> Document:
+        server = quoted(urls.redact(self._server))
+        try:
+            response = self._pool.request(
+                method, self._server + path, retries=retries, redirect=False, **options
+            )
+        except HTTPError as error:
+            cause = (isinstance(error, MaxRetryError) and error.reason) or error
+            raise ServiceError(
+                Reason.REASON_UNAVAILABLE,
+                f"cannot reach the gateway at {server}: {cause.__cause__ or cause}. Check "
+                "TESFERRY_SERVER, and for a private authority, TESFERRY_CA.",
+            ) from None
+        try:
+            document: Document = dict(response.json())
+            if response.status == 200:
+                return document
+            message = document["message"]
+        except (ValueError, TypeError, KeyError):
+            message = f"{server} answered {response.status}, and not as a gateway. Check the URL."
+        if response.status == 401:
+            message += "\nThis command takes its key from TESFERRY_KEY or --key-file."
+        kind = InvalidError if response.status == 400 else ServiceError
+        raise kind(Reason.REASON_REJECTED, message)

@@ -1,0 +1,174 @@
+"""A task's trace: its phases, its files and how much its executors wrote."""
+
+import codecs
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from tesferry import TesferryError
+from tesferry.process.logs import label
+from tesferry.v1 import planner_pb2
+from tesferry.v1.planner_pb2 import RouteTotals, TaskTrace, Transfers
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.task_pb2 import FileType, TaskLog
+from tesferry.v1.transfer_pb2 import (
+    CacheUse,
+    FileResult,
+    Progress,
+    PublishOutputsResponse,
+    Route,
+    StageInputsResponse,
+)
+from tesferry.v1.verifier_pb2 import Evidence, VerifyResponse
+from tesferry_worker.observer import Phase
+from tesferry_worker.runtimes.interface import Tail, TailReader
+
+CACHE_HITS = (CacheUse.CACHE_USE_COPIED, CacheUse.CACHE_USE_CLONED, CacheUse.CACHE_USE_BOUND)
+LISTED_FILES = 1000
+_LISTED_BYTES = 256 * 1024
+_LATER_FAILURES = 100
+
+
+class _Running(NamedTuple):
+    position: int
+    start_time: str
+    read_tails: TailReader
+
+
+class Tracer:
+    """Only the worker's thread may call it, but for `snapshot`."""
+
+    def __init__(self, trace: TaskTrace) -> None:
+        self._trace = trace
+        self._running: _Running | None = None
+        self._files = _FileList(Transfers())
+
+    def began(self, phase: Phase) -> None:
+        """A worker that resumes a task passes through phases that the trace has already."""
+        if phase == Phase.PLANNING:
+            return
+        trace, stored = self._trace, planner_pb2.Phase.Value(f"PHASE_{phase.name}")
+        if all(earlier.phase < stored for earlier in trace.phases):
+            start = planner_pb2.PhaseStart(phase=stored)
+            start.time.GetCurrentTime()
+            trace.phases.append(start)
+        if phase != Phase.EXECUTING:
+            self._files = _FileList(trace.inputs if phase == Phase.STAGING else trace.outputs)
+
+    def copied(self, response: StageInputsResponse | PublishOutputsResponse) -> None:
+        self._files.add(response.results, response.progress)
+
+    def verified(self, response: VerifyResponse) -> None:
+        for verdict in response.verdicts:
+            file = FileResult(path=verdict.path, url=verdict.url, size_bytes=verdict.size_bytes)
+            if verdict.HasField("failure"):
+                file.failure.CopyFrom(verdict.failure)
+            file.evidence = enum_label(Evidence, verdict.evidence)
+            self._files.update(file)
+
+    def running(self, position: int, start_time: str, read_tails: TailReader) -> None:
+        self._running = _Running(position, start_time, read_tails)
+
+    def executor_ended(self) -> None:
+        if running := self._running:
+            _set_sizes(self._trace, running.position, *running.read_tails())
+
+    def failed(self, error: TesferryError) -> None:
+        """The verifier only counts the outputs that failed, so the first of them says more."""
+        files = (file.failure for file in self._trace.outputs.files if file.HasField("failure"))
+        self._trace.failure.CopyFrom(next(files, error.failures[0]))
+
+    def snapshot(self, log: TaskLog) -> Checkpoint:
+        snapshot, running = Checkpoint(log=log), self._running
+        snapshot.trace.CopyFrom(self._trace)  # After the log, so that it has each executor's sizes.
+        if running and running.position == len(snapshot.log.logs):
+            stdout, stderr = map(_whole_characters, running.read_tails())
+            snapshot.log.logs.add(
+                start_time=running.start_time, stdout=stdout.text, stderr=stderr.text
+            )
+            _set_sizes(snapshot.trace, running.position, stdout, stderr)
+        return snapshot
+
+
+class _FileList:
+    """Keeps `Transfers` within its bounds. A file that a repeated call reports is listed once."""
+
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
+        self._listed = {(file.path, file.url): file for file in transfers.files}
+        self._bytes = transfers.ByteSize()
+        self._totals = {totals.route: totals for totals in transfers.totals}
+        self._retries_of_call: dict[Route.ValueType, int] = {}
+
+    def add(self, results: Iterable[FileResult], progress: Progress) -> None:
+        for result in results:
+            if result.HasField("failure"):
+                self.update(result)
+            elif result.type == FileType.FILE:
+                self.update(result)
+                self._count(result)
+        for retries in progress.retries:  # A repeated call counts from zero again.
+            seen = self._retries_of_call.get(retries.route, 0)
+            new = retries.count - seen if retries.count >= seen else retries.count
+            self._totals_of(retries.route).retries += new
+        self._retries_of_call = {retries.route: retries.count for retries in progress.retries}
+
+    def update(self, result: FileResult) -> None:
+        key, files = (result.path, result.url), self._transfers.files
+        if key not in self._listed:
+            is_failure = result.HasField("failure")
+            most_files = LISTED_FILES + is_failure * _LATER_FAILURES
+            if len(files) >= most_files or self._bytes >= _LISTED_BYTES * (1 + is_failure):
+                self._transfers.has_more_files = True
+                return
+            self._listed[key] = files.add()
+        file = self._listed[key]
+        self._bytes -= file.ByteSize()
+        file.ClearField("failure")
+        file.MergeFrom(result)
+        file.ClearField("receipt")
+        self._bytes += file.ByteSize()
+
+    def _count(self, file: FileResult) -> None:
+        totals = self._totals_of(file.route)
+        totals.files += 1
+        totals.bytes += file.size_bytes
+        if file.cache in CACHE_HITS:
+            totals.cache_hits += 1
+            totals.cache_bytes += file.size_bytes
+
+    def _totals_of(self, route: Route.ValueType) -> RouteTotals:
+        if route not in self._totals:
+            self._totals[route] = self._transfers.totals.add(route=route)
+        return self._totals[route]
+
+
+def phase_spans(
+    trace: TaskTrace, created: datetime, ended: datetime
+) -> list[tuple[planner_pb2.Phase.ValueType, datetime, datetime]]:
+    """Each phase that a task has reached, from its queueing on, with its start and its end."""
+    phases = [planner_pb2.PHASE_QUEUED, *(start.phase for start in trace.phases)]
+    times = [start.time.ToDatetime(UTC) for start in trace.phases]
+    return list(zip(phases, [created, *times], [*times, ended], strict=True))
+
+
+def enum_label(enum: Any, value: int) -> str:
+    """Empty for no value, and `unknown` for one that a later release added."""
+    if value not in enum.values():
+        return "unknown"
+    return label(enum.Name(value)) if value else ""
+
+
+def _set_sizes(trace: TaskTrace, position: int, stdout: Tail, stderr: Tail) -> None:
+    while len(trace.output_sizes) <= position:
+        trace.output_sizes.add()
+    sizes = trace.output_sizes[position]
+    sizes.stdout_bytes, sizes.stderr_bytes = stdout.size, stderr.size
+
+
+def _whole_characters(tail: Tail) -> Tail:
+    """Without the start of a character whose other bytes are yet to be written."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    decoder.decode(tail.data)
+    pending = len(decoder.getstate()[0])
+    return Tail(tail.data[: len(tail.data) - pending], tail.size - pending)

@@ -1,0 +1,155 @@
+"""A task's report for people: why it waits or failed, its timeline, its output and its files.
+
+`tesferry tasks` and the web page both show it. It has no inline content and no variable's value,
+and its URLs are redacted for everyone.
+"""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from tesferry.storage import urls
+from tesferry.v1.planner_pb2 import OutputSizes, Phase, TaskTrace, Transfers
+from tesferry.v1.task_pb2 import Executor, ExecutorLog, Input, Output, State, Task, TaskLog
+from tesferry.v1.transfer_pb2 import CacheUse, FileResult, Route
+from tesferry_gateway.api.views import Document, mask_urls, redact_urls
+from tesferry_gateway.tasks.history import StoredTask
+from tesferry_gateway.tasks.progress import Progress
+from tesferry_worker.runtimes.interface import sinks_of
+from tesferry_worker.task_log import cause_of_failure, timestamp
+from tesferry_worker.tracing import CACHE_HITS, LISTED_FILES, enum_label, phase_spans
+
+_ACTIVITIES = {
+    Phase.PHASE_STAGING: "Its inputs are being copied.",
+    Phase.PHASE_EXECUTING: "An executor is starting.",
+    Phase.PHASE_PUBLISHING: "Its outputs are being copied.",
+    Phase.PHASE_VERIFYING: "Its outputs are being verified.",
+}
+_VERDICTS = {
+    State.COMPLETE: "Its executors have run, and its outputs are verified.",
+    State.CANCELED: "It was canceled.",
+    State.CANCELING: "It has been asked to stop.",
+}
+
+
+def heading_of(found: StoredTask) -> Document:
+    task = found.task
+    return {
+        "id": task.id,
+        "name": redact_urls(task.name),
+        "state": State.Name(task.state),
+        "owner": found.owner,
+        "team": found.team,
+        "tags": redact_urls(dict(sorted(task.tags.items()))),
+        "creation_time": task.creation_time,
+        "end_time": timestamp(found.ended_at) if found.ended_at else None,
+    }
+
+
+def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Document:
+    """With `raw_output`, the executors' output is as they wrote it. That is for the owner alone."""
+    task, trace = found.task, found.trace or TaskTrace()
+    log = task.logs[-1] if task.logs else TaskLog()
+    runs, system_logs, waiting = log.logs, list(log.system_logs), progress.waiting
+    if snapshot := progress.snapshot:
+        runs, trace = snapshot.log.logs, snapshot.trace
+        system_logs += [line for line in snapshot.log.system_logs if line not in system_logs]
+    elif progress.is_held_back:
+        waiting = " ".join(system_logs[-1:])
+    report: Document = heading_of(found) | redact_urls(
+        {
+            "summary": _summary(task, trace, runs, waiting),
+            "timeline": list(_timeline(found, trace, runs)),
+            "executors": [_executor(executor) for executor in task.executors],
+            "inputs": _files(trace.inputs, task.inputs),
+            "outputs": _files(trace.outputs, task.outputs),
+            "system_logs": system_logs,
+        }
+    )
+    for index, run in enumerate(runs[: len(task.executors)]):
+        sizes = trace.output_sizes[index] if index < len(trace.output_sizes) else OutputSizes()
+        report["executors"][index]["run"] = _run(task.executors[index], run, sizes, raw_output)
+    return report
+
+
+def _summary(task: Task, trace: TaskTrace, runs: Sequence[ExecutorLog], waiting: str) -> str:
+    if told := _VERDICTS.get(task.state) or cause_of_failure(task, trace) or waiting:
+        return told
+    if runs and not runs[-1].end_time:
+        return f"executors[{len(runs) - 1}] is running."
+    activity = _ACTIVITIES.get(trace.phases[-1].phase) if trace.phases else None
+    return activity or "It is about to start."
+
+
+def _timeline(
+    found: StoredTask, trace: TaskTrace, runs: Sequence[ExecutorLog]
+) -> Iterator[Document]:
+    """A step that goes on has no `end_time`."""
+
+    def step(name: str, start: str, end: str | None, exit_code: int | None = None) -> Document:
+        return {"step": name, "start_time": start, "end_time": end, "exit_code": exit_code}
+
+    created, now = datetime.fromisoformat(found.task.creation_time), datetime.now(UTC)
+    for phase, start, end in phase_spans(trace, created, found.ended_at or now):
+        until = None if end == now else timestamp(end)
+        if phase != Phase.PHASE_EXECUTING or not runs:
+            yield step(enum_label(Phase, phase), timestamp(start), until)
+            continue
+        for index, run in enumerate(runs):
+            if run.start_time:
+                yield step(
+                    f"executors[{index}]", run.start_time, run.end_time or until, _exit_code(run)
+                )
+
+
+def _executor(executor: Executor) -> Document:
+    return {
+        "image": executor.image,
+        "command": list(executor.command),
+        "variables": sorted(executor.env),
+        "run": None,
+    }
+
+
+def _run(executor: Executor, run: ExecutorLog, sizes: OutputSizes, raw_output: bool) -> Document:
+    """Two streams that go to one place are given once, as stdout."""
+
+    def stream(text: str, size: int) -> Document:
+        return {
+            "text": text if raw_output else mask_urls(text),
+            "bytes": size or len(text.encode()),
+        }
+
+    is_merged = len(set(sinks_of(executor))) == 1
+    return {
+        "start_time": run.start_time or None,
+        "end_time": run.end_time or None,
+        "exit_code": _exit_code(run),
+        "stdout": stream(run.stdout, sizes.stdout_bytes),
+        "stderr": stream("", 0) if is_merged else stream(run.stderr, sizes.stderr_bytes),
+    }
+
+
+def _exit_code(run: ExecutorLog) -> int | None:
+    return run.exit_code if run.HasField("exit_code") else None
+
+
+def _files(transfers: Transfers, entries: Sequence[Input] | Sequence[Output]) -> Document:
+    """Until a file has gone somewhere, the task's own entries stand in."""
+    if transfers.files:
+        return {"files": list(map(_file, transfers.files)), "has_more": transfers.has_more_files}
+    listed = [FileResult(path=each.path, url=each.url) for each in entries[:LISTED_FILES]]
+    return {"files": list(map(_file, listed)), "has_more": len(entries) > LISTED_FILES}
+
+
+def _file(file: FileResult) -> Document:
+    has_failed = file.HasField("failure")
+    return {
+        "path": file.path,
+        "url": urls.redact(file.url),
+        "size_bytes": file.size_bytes if file.route and not has_failed else None,
+        "route": enum_label(Route, file.route),
+        "cache": enum_label(CacheUse, file.cache).removeprefix("use_"),
+        "is_cache_hit": file.cache in CACHE_HITS,
+        "evidence": file.evidence,
+        "failure": file.failure.message,
+    }

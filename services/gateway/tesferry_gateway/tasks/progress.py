@@ -1,0 +1,58 @@
+"""What a task that has not ended is doing, or waiting for."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import func, select
+
+from tesferry.errors import quoted
+from tesferry.v1.stored_pb2 import Checkpoint
+from tesferry.v1.verifier_pb2 import AwaitedFile
+from tesferry_gateway.database.connections import Database
+from tesferry_gateway.database.schema import attempts, queue, tasks
+from tesferry_gateway.settings import Settings
+from tesferry_gateway.tasks.task_queue import Capacity
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`snapshot` is newer than the stored log and trace, and has a running executor's output."""
+
+    waiting: str = ""
+    snapshot: Checkpoint | None = None
+    is_held_back: bool = False
+    """The planner does not have the task yet. If that is for a reason, the stored log has it."""
+
+
+def why_queued(database: Database, settings: Settings, capacity: Capacity, task_id: str) -> str:
+    """Why a task is still in the gateway's queue. Empty if it is not."""
+    usage = select(
+        func.count(),
+        func.coalesce(func.sum(attempts.c.cores), 0),
+        func.coalesce(func.sum(attempts.c.memory_gb), 0),
+    ).where(attempts.c.release_at.is_(None))
+    with database.read() as connection:
+        row = connection.execute(select(queue).join(tasks).where(tasks.c.id == task_id)).first()
+        if row is None:
+            return ""
+        active, cores, memory_gb = connection.execute(usage).one()
+        is_ahead = queue.c.owner == row.owner, queue.c.task_number < row.task_number
+        ahead = connection.scalar(select(func.count()).where(*is_ahead))
+    if active >= settings.max_active:
+        cause = f"As many tasks are active as Gateway.MaxActive allows, which is {active}."
+    elif not capacity.holds(cores + row.cores, 0):
+        cause = f"It needs {row.cores} of the {capacity.cores:g} cores, and others hold {cores}."
+    elif not capacity.holds(0, memory_gb + row.memory_gb):
+        cause = (
+            f"It needs {row.memory_gb:g} of the {capacity.memory_gb:.3g} GB of memory, and others "
+            f"hold {memory_gb:g}."
+        )
+    else:
+        cause = "It is waiting for its turn."
+    return f"{cause} It is number {ahead + 1} in its owner's queue." if ahead else cause
+
+
+def awaiting_bucket(count: int, first: AwaitedFile) -> str:
+    return (
+        f"Waiting for the bucket to show {count} of the outputs. For {quoted(first.url)} it shows "
+        f"{first.seen}."
+    )

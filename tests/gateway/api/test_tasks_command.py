@@ -1,0 +1,198 @@
+"""`tesferry tasks`, and the report that it shows, against a gateway that runs real tasks."""
+
+import json
+import os
+import re
+from subprocess import PIPE
+
+import pytest
+
+from tests.support.commands import shell
+from tests.support.processes import BIN, background, free_port, installed, wait_until
+from tests.support.proxy import answer, fault_proxy
+
+
+def environment(tes):
+    return os.environ | {"TESFERRY_SERVER": tes.url + tes.prefix, "TESFERRY_KEY": tes.key}
+
+
+def tasks(tes, *arguments, **options):
+    return installed("tesferry", "tasks", *arguments, env=environment(tes), **options)
+
+
+def test_a_failed_task_is_submitted_followed_and_explained(tes):
+    script = "echo fine; seq 20 >&2; printf '\\033]0;title\\007\\n' >&2; no-such-tool"
+    task = {"name": "align\nfake", "executors": [shell(script), shell("true")]}
+
+    followed = tasks(tes, "submit", "-", "--follow", input=json.dumps(task))
+    task_id, printed = followed.stdout.splitlines()
+    shown = tasks(tes, "get", task_id).stdout
+
+    cause = "executors[0]: exited with code 127. That code usually means that a command was not"
+    assert (followed.returncode, printed) == (1, "fine")
+    assert followed.stderr.splitlines()[-1].startswith(f"tesferry: EXECUTOR_ERROR: {cause}")
+    assert re.search(rf"^Why: +{re.escape(cause)}", shown, re.M)
+    assert re.findall(r"Result: +(.*)", shown) == ["exit code 127", "not started"]
+    assert re.findall(r"\| (\d+)", shown) == [str(number) for number in range(13, 21)]
+    assert "align\\nfake" in shown
+    assert "\033" not in shown
+
+
+def test_output_that_goes_to_a_file_is_followed_once_and_in_order(tes, share):
+    gate = f"until [ -e {share}/$1 ]; do sleep 0.02; done"
+    script = f"""gate() {{ {gate}; }}
+        printf 'one\\n\\303'; gate a; printf '\\251\\n'; seq 1000; gate b; seq 20000"""
+    task_id = tes.create(executors=[shell(script, stdout="/o/log", stderr="/o/log")])
+    command = BIN / "tesferry", "tasks", "logs", task_id, "--follow"
+
+    with background(
+        *command, env=environment(tes), stdout=PIPE, stderr=PIPE, text=True
+    ) as follower:
+        assert follower.stdout.readline() == "one\n"
+        (share / "a").touch()
+        lines = [follower.stdout.readline() for _ in range(1001)]
+        assert lines == ["é\n", *(f"{number}\n" for number in range(1, 1001))]
+        (share / "b").touch()
+        rest, notes = follower.communicate()
+
+    left_out = sum(map(int, re.findall(r"(\d+) bytes of executors\[0\].stdout are left", notes)))
+    assert (follower.returncode, rest[-12:]) == (0, "19999\n20000\n")
+    assert len(rest) + left_out == sum(len(f"{number}\n") for number in range(1, 20001))
+    assert all(line.startswith("tesferry: ") for line in notes.splitlines())
+
+
+def test_queued_tasks_are_listed_explained_and_canceled(full):
+    tes = full.caller("ada")
+    ids = [
+        tes.create(name=name, tags={"run": name[-1]}, executors=[shell("true")])
+        for name in ("a1", "a2", "b2")
+    ]
+
+    listed = tasks(tes, "list", "--name", "a", "--tag", "run=2", "--state", "queued").stdout
+    cut_short = tasks(tes, "list", "--json", "--limit", 2)
+    why = json.loads(tasks(tes, "get", ids[2], "--json").stdout)["summary"]
+    canceled = tasks(tes, "cancel", *ids[:2]).stdout
+
+    assert re.fullmatch(rf"ID +STATE +AGE +NAME\n{ids[1]}  QUEUED .* s +a2\n", listed)
+    assert [task["name"] for task in json.loads(cut_short.stdout)] == ["b2", "a2"]
+    assert "Raise --limit" in cut_short.stderr
+    assert re.fullmatch(r".*Gateway.MaxActive.* number 3 in its owner's queue\.", why)
+    assert canceled == f"{ids[0]}  CANCELED\n{ids[1]}  CANCELED\n"
+
+
+def test_a_task_that_waits_for_cores_says_so(serve):
+    tes = serve(gateway={"Cores": 4}).caller("ada")
+    large = {"resources": {"cpu_cores": 3}, "executors": [shell("sleep 600")]}
+    tes.wait(tes.create(**large), ["RUNNING"])
+
+    assert (
+        tes.report(tes.create(**large))["summary"]
+        == "It needs 3 of the 4 cores, and others hold 3."
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "complaint"),
+    [
+        ({"key": ""}, 1, "TESFERRY_KEY"),
+        ({"url": "", "prefix": ""}, 2, "TESFERRY_SERVER"),
+        ({"url": f"http://127.0.0.1:{free_port()}"}, 1, "Connection refused"),
+        ({}, 2, "executors[0].image: is missing"),
+    ],
+    ids=["no key", "no server", "nothing there", "bad task"],
+)
+def test_a_mistake_is_named_without_a_traceback(tes, change, code, complaint):
+    done = tasks(tes.using(**change), "submit", "-", input='{"executors": [{"command": ["a"]}]}')
+
+    assert (done.returncode, done.stdout) == (code, "")
+    assert complaint in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_report_and_the_metrics_have_each_route_cache_hit_and_retry(serve, moto, tmp_path):
+    bucket, refusals = moto.new_bucket(), [answer(503)] * 2
+    genome = bucket.put("genome", bytes(2**20))
+
+    def refuse_at_first(request):
+        return refusals.pop() if refusals and request.path.endswith("genome") else None
+
+    with fault_proxy(moto.endpoint, refuse_at_first) as proxy:
+        cache = {"Directory": str(tmp_path / "cache"), "MaxGiB": 1, "MinFileMiB": 1}
+        entry = bucket.entry(Endpoint=proxy.endpoint)
+        served = serve({"GenericS3": [entry], "Transfer": {"Cache": cache}})
+        tes, admin = served.caller("ada"), served.caller("root", admin=True)
+        task = {
+            "inputs": [{"path": "/i/genome", "url": genome}, {"path": "/i/note", "content": "hi"}],
+            "outputs": [{"path": "/i/note", "url": bucket.url("note")}],
+            "executors": [shell("true")],
+        }
+        missing = task | {"inputs": [{"path": "/i/note", "url": bucket.url("missing")}]}
+        before = admin.metrics()
+        miss, hit, failed = (
+            tes.report(tes.wait(tes.create(**t))["id"]) for t in (task, task, missing)
+        )
+
+    def files(listed, *fields):
+        return sorted([file[name] for name in fields] for file in listed["files"])
+
+    def counted(name, **labels):
+        name = f"tesferry_gateway_{name}"
+        return admin.metrics()(name, team="default", **labels) - before(name, **labels)
+
+    steps = ["queued", "staging", "executors[0]", "publishing", "verifying"]
+    assert [step["step"] for step in hit["timeline"]] == steps
+    assert all(step["start_time"] <= step["end_time"] for step in hit["timeline"])
+    assert files(miss["inputs"], "route", "cache") == [["inline", ""], ["s3", "filled"]]
+    assert files(hit["inputs"], "route", "is_cache_hit") == [["inline", False], ["s3", True]]
+    assert files(hit["outputs"], "route", "size_bytes", "evidence") == [["s3", 2, "acknowledged"]]
+    assert failed["summary"] == "inputs[0]: " + failed["inputs"]["files"][0]["failure"]
+    wait_until(lambda: counted("task_failures_total", phase="staging", cause="not_found") == 1)
+    assert counted("tasks_ended_total", state="COMPLETE") == 2
+    assert counted("task_phase_seconds_count", phase="verifying") == 2
+    assert counted("task_bytes_total", store="s3", direction="inputs") == 2 * 2**20
+    assert counted("task_retries_total", store="s3") == 2
+    assert (counted("task_cache_hits_total"), counted("task_cache_bytes_total")) == (1, 2**20)
+    assert tes.metrics()("tesferry_gateway_tasks_ended_total") == 0
+
+
+def test_the_metrics_have_the_queue_and_its_age(full):
+    admin = full.caller("root", admin=True)
+    for _ in range(2):
+        admin.create(executors=[shell("true")])
+
+    first, second = admin.metrics(), admin.metrics()
+
+    counts = [first("tesferry_gateway_tasks", state=each) for each in ("QUEUED", "RUNNING")]
+    ages = [m("tesferry_gateway_oldest_task_seconds", state="QUEUED") for m in (first, second)]
+    assert counts == [2, 1]
+    assert 0 < ages[0] < ages[1] < 600
+
+
+def test_a_report_lists_the_first_files_and_a_later_failure(tes, share):
+    script = "cd o; seq 1100 | xargs touch; ln -s nowhere zz"
+    outputs = [{"path": "/o", "url": "/shared/o", "type": "DIRECTORY"}]
+
+    report = tes.report(tes.wait(tes.create(executors=[shell(script)], outputs=outputs))["id"])
+
+    files = report["outputs"]["files"]
+    assert (len(files) in (1000, 1001), report["outputs"]["has_more"]) == (True, True)
+    assert [file["path"] for file in files if file["failure"]] == ["/o/zz"]
+    assert report["state"] == "SYSTEM_ERROR"
+    assert "zz" in report["summary"]
+
+
+def test_a_report_is_as_private_as_its_task_and_holds_no_secret(served, tes):
+    url = "https://ada:CANARY@example.org/f?signature=CANARY"
+    executor = shell(f"echo {url}; sleep 600", env={"TOKEN": "CANARY"})
+    inputs = [{"path": "/i/f", "content": "CANARY"}]
+    task_id = tes.create(name=url, tags={"from": url}, inputs=inputs, executors=[executor])
+    run = wait_until(lambda: tes.printed(task_id) and tes.report(task_id)["executors"][0]["run"])
+
+    admin, other = served.caller("root", admin=True), served.caller("eve").using(prefix="")
+
+    assert run["stdout"] == {"text": f"{url}\n", "bytes": len(url) + 1}
+    assert json.dumps(tes.report(task_id)).count("CANARY") == 2
+    assert "CANARY" not in json.dumps(admin.report(task_id))
+    assert len(admin.printed(task_id)) == len(url) + 1
+    assert other.send("GET", f"/tesferry/v1/tasks/{task_id}/report").status == 404
+    assert other.using(key="").send("GET", f"/tesferry/v1/tasks/{task_id}/report").status == 401

@@ -1,0 +1,97 @@
+"""The web page's sessions and forms, over plain HTTP. test_browser.py has what a person sees."""
+
+import re
+from datetime import timedelta
+
+import pytest
+
+from tesferry_gateway.web import sessions
+from tests.support.commands import shell
+from tests.support.tes import Tes
+
+
+def post(browser, path, headers=None, **form):
+    return browser.send("POST", path, headers, fields=form, encode_multipart=False)
+
+
+def signed_in(tes):
+    browser = Tes(tes.url, prefix="/ui")
+    cookie = post(browser, "/sign-in", key=tes.key).headers["Set-Cookie"].partition(";")[0]
+    return browser.using(headers={"Cookie": cookie})
+
+
+def is_signed_in(browser):
+    return b'name="key"' not in browser.send("GET", "/").data
+
+
+def token_of(browser):
+    return re.search(r'name="token" value="(\w+)"', browser.send("GET", "/").data.decode())[1]
+
+
+def test_the_cookie_is_protected_and_is_no_key(tes, tmp_path):
+    browser = Tes(tes.url, prefix="/ui")
+    behind_tls = {"Origin": "https://tes.example.org", "Sec-Fetch-Site": "same-origin"}
+
+    cookie, *flags = (
+        post(browser, "/sign-in", behind_tls, key=tes.key).headers["Set-Cookie"].split("; ")
+    )
+
+    assert {"HttpOnly", "SameSite=lax", "Secure", "Path=/ui/"} <= set(flags)
+    assert tes.using(key="", headers={"Cookie": cookie}).send("GET", "/tasks").status == 401
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("tasks.db*"))
+    assert tes.key.encode() not in stored + cookie.encode()
+    assert cookie.partition("=")[2].encode() not in stored
+
+
+@pytest.mark.parametrize("key", ["", "tfk_wrong", "a.b.c", "é\0"])
+def test_a_wrong_key_opens_no_session(served, key):
+    refused = post(Tes(served.url, prefix="/ui"), "/sign-in", key=key)
+
+    assert (refused.status, refused.headers.get("Set-Cookie")) == (403, None)
+
+
+def test_a_session_ends_by_signing_out_by_time_and_with_its_key(served, tes, monkeypatch):
+    leaving, staying = signed_in(tes), signed_in(tes)
+    monkeypatch.setattr(sessions, "LIFETIME", timedelta())
+    expired = signed_in(tes)
+
+    post(leaving, "/sign-out", token=token_of(leaving))
+    assert list(map(is_signed_in, (leaving, expired, staying))) == [False, False, True]
+    served.keys.revoke("ada")
+    assert not is_signed_in(staying)
+
+
+def test_only_the_owners_own_form_cancels(full):
+    tes = full.caller("ada")
+    task_id = tes.create(executors=[shell("true")])
+    browser, other, path = signed_in(tes), signed_in(full.caller("eve")), f"/tasks/{task_id}"
+    token, elsewhere = token_of(browser), {"Sec-Fetch-Site": "same-site"}
+
+    assert post(browser, f"{path}/cancel").status == 403
+    assert post(browser, f"{path}/cancel", token=token_of(other)).status == 403
+    assert post(browser, f"{path}/cancel", elsewhere, token=token).status == 403
+    assert post(browser, "/sign-in", elsewhere, key=tes.key).status == 403
+    assert post(browser, "/sign-in", key="x" * 20_000).status == 413
+    assert post(other, f"{path}/cancel", token=token_of(other)).status == 404
+    assert other.send("GET", path).status == 404
+    assert task_id.encode() not in other.send("GET", "/").data
+    assert tes.state(task_id) == "QUEUED"
+    assert post(browser, f"{path}/cancel", token=token).headers["Location"] == f"/ui{path}"
+    assert tes.state(task_id) == "CANCELED"
+
+
+def test_another_site_may_link_to_a_page_and_do_no_more(tes):
+    browser = signed_in(tes)
+
+    def fetched_as(destination):
+        headers = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": destination}
+        return browser.send("GET", "/", headers).status
+
+    assert list(map(fetched_as, ("document", "iframe", "empty"))) == [200, 403, 403]
+    assert browser.send("GET", "/", {"Host": "rebound.example"}).status == 400
+    for target in ("//example.org", "https://example.org/ui/", "/ui/../\\example.org"):
+        assert post(browser, "/sign-in", key=tes.key, next=target).headers["Location"] == "/ui/"
+
+
+def test_without_logins_there_is_nothing_to_sign_in_to(serve):
+    assert is_signed_in(Tes(serve(no_auth=True).url, prefix="/ui"))
