@@ -24,6 +24,12 @@ class Ferry:
     def stage(self, *inputs, **fields):
         return self.client.stage(self.plan(inputs=inputs, **fields), self.workspace)
 
+    def stage_with_results(self, *inputs):
+        """The outcome, and each file's result."""
+        results = []
+        plan, watch = self.plan(inputs=inputs), lambda response: results.extend(response.results)
+        return self.client.stage(plan, self.workspace, watch=watch), results
+
     def publish(self, *outputs, **fields):
         return self.client.publish(self.plan(outputs=outputs, **fields), self.workspace)
 

@@ -121,6 +121,12 @@ def flip_bit(position=0, *, in_request=False):
     return fault
 
 
+def at_first(count, fault, matches=lambda request: True, *, otherwise=lambda request: None):
+    """A rule that gives `fault` to so many requests that match, and leaves the rest to another."""
+    faults = iter([fault] * count)
+    return lambda request: (matches(request) and next(faults, None)) or otherwise(request)
+
+
 def _interrupt(after, ending):
     def fault(exchange):
         if after is not None:

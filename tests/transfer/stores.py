@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.drs import drs_server
 from tests.support.ferry import mounted_config, read_tree, write_tree
 from tests.support.ftp import ftp_server
 from tests.support.web import file_server, trusted_tls
@@ -134,6 +135,12 @@ def ftp_without_mlsd(request, directory):
         yield server_place(server.endpoint, directory)
 
 
+@contextmanager
+def drs(request, directory):
+    with drs_server(directory) as server:
+        yield directory_place(server.config(), server.url, directory, lists=False)
+
+
 STORES = [
     moto,
     pytest.param(minio, marks=pytest.mark.real),
@@ -149,3 +156,8 @@ STORES = [
     ftp,
     ftp_without_mlsd,
 ]
+
+# For a test that only reads.
+on_every_source = pytest.mark.parametrize(
+    "place", [*STORES, drs], indirect=True, ids=lambda store: store.__name__
+)

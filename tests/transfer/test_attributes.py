@@ -13,6 +13,8 @@ from tests.transfer import stores
 
 PAST = 1_600_000_000
 KEEPERS = [
+    stores.gcs,
+    pytest.param(stores.azure, marks=pytest.mark.real),
     stores.mount,
     stores.direct_mount,
     stores.shared_volume,

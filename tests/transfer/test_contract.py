@@ -7,6 +7,7 @@ import pytest
 
 from tesferry.v1.task_pb2 import FileType
 from tests.support.ferry import reasons
+from tests.transfer.stores import on_every_source
 
 MIB = 1 << 20
 BINARY = bytes(range(256)) * 3 + b"\r\n\n\r"
@@ -31,6 +32,7 @@ def test_a_file_goes_out_and_comes_back_unchanged(place, ferry, size):
     assert [(r.path, r.size_bytes) for r in publication.proof.receipts] == [("/out/f", size)]
 
 
+@on_every_source
 def test_awkward_names_are_read_exactly(place, ferry):
     place.put({f"n/{name}": name.encode() for name in AWKWARD} | {"n/well ": b"decoy"})
 
@@ -52,6 +54,7 @@ def test_a_directory_is_published_file_by_file(place, ferry, slash):
     assert sorted(r.path for r in publication.proof.receipts) == sorted(f"/out/{n}" for n in files)
 
 
+@on_every_source
 @pytest.mark.parametrize("declared", ["DIRECTORY", "FILE"])
 def test_a_directory_is_staged_whole_and_without_its_namesakes(place, ferry, declared):
     files = {name: name.encode() for name in [*AWKWARD, ".hidden", "sub dir/deep/x"]}
@@ -90,6 +93,7 @@ def test_empty_directories_survive_the_round_trip(place, ferry):
         assert (ferry.workspace / "in/bare").is_dir()
 
 
+@on_every_source
 def test_a_missing_input_fails_alone_and_leaves_nothing(place, ferry):
     place.put({"here": b"1"})
 

@@ -13,6 +13,9 @@ from tesferry_transfer.filesystem import file_info
 from tesferry_transfer.scheduling.retries import RetryPolicy
 from tests.support.processes import wait_until
 from tests.support.services import config_of
+from tests.transfer.stores import on_every_source
+
+pytestmark = on_every_source
 
 
 @pytest.fixture
@@ -44,7 +47,10 @@ def test_stat_gives_the_size_and_time(place, stat):
     route, info = stat("f")
 
     assert (info.size, info.executable) == (5, False)
-    if route != Route.ROUTE_HTTP:  # The test's server sends no Last-Modified.
+    if route not in (
+        Route.ROUTE_HTTP,
+        Route.ROUTE_DRS,
+    ):  # The test's server sends no Last-Modified.
         assert info.mtime_ns / 1e9 == pytest.approx(time.time(), abs=600)
 
 
