@@ -1192,7 +1192,7 @@ class SidecarConfig(_message.Message):
     FTP_HOSTS_FIELD_NUMBER: _builtins.int
     TRANSFER_CLAIM_FIELD_NUMBER: _builtins.int
     keys_secret: _builtins.str
-    """The Secret whose `config.yaml` has the `Key` and `Secret` of GenericS3
+    """The Secret whose `config.yaml` has the keys and tokens of the stores'
     entries. Default `tesferry-keys`.
     """
     aws_secret: _builtins.str
