@@ -34,7 +34,7 @@ def serve_gateway(
     """With a planner among `remotes`, tasks run on Kubernetes, and otherwise on this machine."""
     server = HttpServer(exposure)
     on_kubernetes = "planner" in remotes.addresses
-    runtime = None if on_kubernetes else choose_runtime(runtime_name, isolated=True)
+    runtime = None if on_kubernetes else choose_runtime(runtime_name, isolated=True, config=config)
     embedded = () if on_kubernetes else ("planner", "transfer", "verifier")
     with connect(config, remotes, *embedded) as client, Gateway(config, client, runtime) as gateway:
         login = None if exposure.no_auth else Login(KeyStore(gateway.database), config.gateway.oidc)

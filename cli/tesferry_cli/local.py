@@ -50,6 +50,7 @@ def run_and_report(
     *,
     services: Sequence[str],
     phases: Callable[[Worker, StoragePlan], None],
+    team: str,
     can_bind: bool = False,
 ) -> NoReturn:
     """Plan a task, take it through `phases`, print its report and exit.
@@ -59,7 +60,7 @@ def run_and_report(
     cancel = cancel_on_signals()
     task = task_log.new_attempt(task)
     task.id = task_id(task, work_dir)
-    structlog.contextvars.bind_contextvars(task_id=task.id)
+    structlog.contextvars.bind_contextvars(task_id=task.id, team=team)
     first_answer = (
         config.transfer.first_answer_timeout.ToNanoseconds() / 1e9 or _FIRST_ANSWER_SECONDS
     )
@@ -68,7 +69,7 @@ def run_and_report(
         _workspace(config, task.id, work_dir) as workspace,
         observing() as observer,
     ):
-        worker = Worker(client, task, workspace, observer=observer, cancel=cancel)
+        worker = Worker(client, task, workspace, observer=observer, cancel=cancel, team=team)
         plan = refusal = None
         with worker.attempt():
             try:

@@ -17,11 +17,11 @@ from tesferry_cli.signals import cancel_on_signals
 log = structlog.get_logger()
 
 
-def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
+def run_on_cluster(task: Task, config: Config, remotes: Remotes, team: str) -> NoReturn:
     """Submit a task, wait for it, release it, print its report and exit. A signal cancels it."""
     cancel = cancel_on_signals()
     task.id = local.task_id(task)
-    structlog.contextvars.bind_contextvars(task_id=task.id)
+    structlog.contextvars.bind_contextvars(task_id=task.id, team=team)
     shown = ""
 
     def show(status: TaskStatus) -> None:
@@ -31,7 +31,7 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes) -> NoReturn:
         shown = line
 
     with connect(config, remotes, "planner") as client:
-        show(_submit(client, task, cancel))
+        show(_submit(client, task, team, cancel))
         try:
             ended = client.wait(task.id, watch=show, cancel=cancel)
         except CanceledError:
@@ -46,12 +46,12 @@ def headline(status: TaskStatus) -> str:
     return "  ".join(filter(None, (State.Name(status.state), phase, status.detail)))
 
 
-def _submit(client: Client, task: Task, cancel: CancelToken) -> TaskStatus:
+def _submit(client: Client, task: Task, team: str, cancel: CancelToken) -> TaskStatus:
     """Wait for as long as a quota has no room for the task's record."""
     pause = 1
     while True:
         try:
-            return client.submit(task)
+            return client.submit(task, team=team)
         except TesferryError as error:
             if not (error.reason == Reason.REASON_NO_SPACE and error.retryable):
                 raise

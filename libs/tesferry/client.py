@@ -219,19 +219,12 @@ class Client:
         )
 
     def remove_workspace(
-        self,
-        task_id: str,
-        workspace: Workspace,
-        *,
-        cancel: CancelToken | None = None,
-        team: str = "",
+        self, task_id: str, workspace: Workspace, *, cancel: CancelToken | None = None
     ) -> None:
         """Delete a workspace. One that is already gone is no error."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
-        request = RemoveWorkspaceRequest(
-            task_id=task_id, workspace=os.fspath(workspace), team=teams.api_name(team)
-        )
+        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
         transfer.repeat(lambda: transfer.unary(method, request), cancel)
 
     def submit(

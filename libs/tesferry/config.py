@@ -15,7 +15,7 @@ from tesferry.errors import InvalidError, failure, quoted
 from tesferry.files import paths
 from tesferry.storage import clouds, keys, routes, urls
 from tesferry.storage.keys import Entry
-from tesferry.v1.config_pb2 import Config, GenericS3
+from tesferry.v1.config_pb2 import Config, GenericS3, Team
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
@@ -59,16 +59,22 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     return config
 
 
-def with_keys(entry: Entry) -> Entry:
+def with_keys(entry: Entry, guest: str = "") -> Entry:
     """The entry with the keys that are valid now, so that they can rotate under a service.
 
     If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without keys
     takes those of its entry for the same endpoint and bucket, account and container, or host.
+    For the team `guest`, only that team's entries count, and otherwise only the top level's.
     """
     keyed = copy(entry)
     if not keys.has_keys(entry) and os.path.exists(path := os.environ.get(KEYS_FILE_VARIABLE, "")):
-        keys.lend(_read(path), keyed)
+        keys.lend(_key_donors(path, guest), keyed)
     return keyed
+
+
+def _key_donors(keys_file: str, guest: str) -> Config | Team:
+    keys = _read(keys_file)
+    return next((team for team in keys.teams if team.name == guest), Team()) if guest else keys
 
 
 def _read(path: str | os.PathLike[str]) -> Config:

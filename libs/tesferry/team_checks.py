@@ -66,6 +66,8 @@ def _overlaps(config: Config, own: Config) -> Iterator[Problem]:
         if team.name != own.serves_team and namespace == team.kubernetes.jobs_namespace != "":
             yield "Kubernetes.JobsNamespace", f"is also that of {team.name}. Give each its own."
         private[f"the NetrcFile of {team.name}"] = team.transfer.netrc_file
+        if team.name != own.serves_team and not own.kubernetes.sidecar.transfer_claim:
+            private[f"the SharedVolume of {team.name}"] = team.shared_volume.container_base_path
     for what, path in private.items():
         if base and path and paths.contains(paths.normalise(base), paths.normalise(path)):
             yield "SharedVolume", f"holds {what}, which its tasks could then read. Move one."

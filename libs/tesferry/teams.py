@@ -36,7 +36,7 @@ RESTRICTIONS = {
     *"Kubernetes.ForbiddenPathPrefixes Kubernetes.RunAsUser".split(),
 }
 ACCESS = {
-    *"GenericS3 GCS AzureBlob DRS SharedVolume Gateway Teams ServesTeam".split(),
+    *"GenericS3 GCS AzureBlob DRS SharedVolume Gateway Teams ServesTeam TeamOwnsEnvironment".split(),
     *"Transfer.MountRoots Transfer.NetrcFile".split(),
     *(
         f"Kubernetes.{key}"
@@ -61,8 +61,12 @@ def api_name(name: str) -> str:
 
 
 def is_top_level(config: Config, name: str) -> bool:
-    """Whether the process's own environment, AWS files, `.netrc` and role are this team's."""
     return api_name(name) == config.serves_team
+
+
+def guest(config: Config) -> str:
+    """The team of a `config_for`, unless the process's environment, files and role are its own."""
+    return "" if config.team_owns_environment else config.serves_team
 
 
 def find(config: Config, name: str) -> Team:
@@ -78,6 +82,11 @@ def find(config: Config, name: str) -> Team:
         "restart each service.",
         field="team",
     )
+
+
+def configs(config: Config) -> dict[str, Config]:
+    """The `config_for` each team, by its `api_name`."""
+    return {api_name(name): config_for(config, name) for name in names(config)}
 
 
 def config_for(config: Config, name: str) -> Config:
@@ -98,11 +107,13 @@ def config_for(config: Config, name: str) -> Config:
     for entry in config.generic_s3:
         if entry.shared_with_teams and not entry.disabled:
             _add_shared(entry, config.kubernetes.storage, own)
-    own.transfer.mount_roots.extend(
-        _text(mount, "mountPath") for mount in own.kubernetes.storage.volume_mounts
-    )
+    own.transfer.mount_roots.extend(mount_paths(own))
     _add_pod_settings(config, team, own)
     return own
+
+
+def mount_paths(config: Config) -> list[str]:
+    return [_text(mount, "mountPath") for mount in config.kubernetes.storage.volume_mounts]
 
 
 def _inherit(source: Message, target: Message, prefix: str = "") -> None:

@@ -1,5 +1,6 @@
 """The input cache in a task's Pods: the sidecar mounts its team's part, an executor its inputs."""
 
+from tesferry import teams
 from tesferry.files import paths
 from tesferry.storage import cache_layout
 from tesferry.storage.cache_layout import CACHE_VOLUME
@@ -11,12 +12,12 @@ from tesferry_kube.api import Object
 class CacheVolume:
     """A claim that all nodes share, or else a directory of each node. There may be neither."""
 
-    def __init__(self, submission: Submission, team: str = cache_layout.DEFAULT_TEAM) -> None:
+    def __init__(self, submission: Submission) -> None:
         self._config = submission.config.transfer.cache
         self._plan = submission.plan
-        self._team = team
+        self._team = self._plan.team or teams.DEFAULT
         self._workspace = f"{submission.config.worker.work_dir}/{self._plan.task_id}"
-        self._part = cache_layout.part_name(self._config, team)
+        self._part = cache_layout.part_name(self._config, self._team)
         self._path = paths.normalise(f"{self._config.directory}/{self._part}")
         self._task_directory = cache_layout.task_directory(self._plan.task_id, self._workspace)
 

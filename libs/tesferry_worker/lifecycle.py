@@ -138,7 +138,7 @@ class Worker:
             if not is_placed:
                 self._report_placement(runtime)
             if reset_workspace:
-                self._remove(self.workspace, self._cancel)
+                self._client.remove_workspace(self.task.id, self.workspace, cancel=self._cancel)
             self.stage(plan)
         self.execute(plan, runtime)
         self._has_unverified_outputs = True
@@ -264,12 +264,13 @@ class Worker:
     def clear_mounts(self, plan: StoragePlan) -> None:
         """Delete the parts of the workspace that executors will see."""
         for mount in plan.mounts:
-            self._remove(self.workspace + mount.path, self._cancel)
+            path = self.workspace + mount.path
+            self._client.remove_workspace(self.task.id, path, cancel=self._cancel)
 
     def remove_workspace(self) -> None:
         """Delete the workspace, even after a cancel. A failure is logged, and changes no state."""
         try:
-            self._remove(self.workspace)
+            self._client.remove_workspace(self.task.id, self.workspace)
         except TesferryError as error:
             self.note(f"The workspace could not be removed: {error}")
 
@@ -280,9 +281,6 @@ class Worker:
     @property
     def _executors_begun(self) -> int:
         return self._checkpoints.executors_begun if self._checkpoints else 0
-
-    def _remove(self, path: str, cancel: CancelToken | None = None) -> None:
-        self._client.remove_workspace(self.task.id, path, cancel=cancel, team=self.team)
 
     def _report_placement(self, runtime: Runtime) -> None:
         why = f"the {runtime.name} runtime has no means for it, and only Kubernetes has"

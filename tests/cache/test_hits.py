@@ -10,6 +10,7 @@ from email.utils import formatdate
 import pytest
 
 from tesferry.files.rooted import Root
+from tesferry.teams import config_for
 from tesferry.v1.transfer_pb2 import CacheUse
 from tesferry_planner.planning.plan import plan_task
 from tesferry_transfer.engine import TransferEngine
@@ -199,10 +200,12 @@ def test_the_shared_volume_is_cached_by_inode_and_change_time(rig, tmp_path, mon
 
 
 def test_teams_share_entries_only_where_the_operator_says_so(rig, origin, tmp_path):
-    config = config_of(rig.configure(SharedByTeams=["a", "b"]))
-    plan = plan_task(task_of(inputs=[{"url": origin.put("f", A), "path": "/in/f"}]), config)
+    listed = [{"Name": name} for name in ("a", "b", "c", "shared")]
+    config = config_of(rig.configure(SharedByTeams=["a", "b"]) | {"Teams": listed})
+    task = task_of(inputs=[{"url": origin.put("f", A), "path": "/in/f"}])
 
     def is_hit(team):
+        plan = plan_task(task, config_for(config, team))
         (workspace := tmp_path / f"workspace-{len(os.listdir(tmp_path))}").mkdir()
         retries = RetryPolicy.for_staging(config.transfer)
         with (
@@ -210,10 +213,10 @@ def test_teams_share_entries_only_where_the_operator_says_so(rig, origin, tmp_pa
             closing(engine.begin(plan, str(workspace), retries)) as call,
             Root(str(workspace)) as root,
         ):
-            responses = list(engine.stage(plan, root, call, team=team))
+            responses = list(engine.stage(plan, root, call))
         (result,) = (result for response in responses for result in response.results)
         return result.cache != CacheUse.CACHE_USE_FILLED
 
-    teams = ["a", "b", "c", "shared", "../c", "c"]
+    teams = ["a", "b", "c", "shared", "default", "c"]
     assert list(map(is_hit, teams)) == [False, True, False, False, False, True]
-    assert sorted(os.listdir(rig.cache)) == ["shared", "team-..%2Fc", "team-c", "team-shared"]
+    assert sorted(os.listdir(rig.cache)) == ["shared", "team-c", "team-default", "team-shared"]

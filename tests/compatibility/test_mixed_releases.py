@@ -6,13 +6,16 @@ import subprocess
 
 import pytest
 
-from tesferry import InvalidError
+from tesferry import InvalidError, TesferryError
+from tesferry.teams import config_for
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_planner.planning.plan import plan_task
 from tests.support.commands import Ending, shell
 from tests.support.ferry import mounted_config
 from tests.support.fleet import running_fleet
 from tests.support.processes import BIN
 from tests.support.release import installed_release
+from tests.support.services import config_of, task_of
 from tests.verifier.receipts import acknowledged, proof_of
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
@@ -66,3 +69,26 @@ def test_the_released_verifier_refuses_a_receipt_of_a_later_version(programs):
     ):
         client.verify(proof_of(acknowledged(version=2)))
     assert refusal.value.reason == Reason.REASON_UNSUPPORTED_VERSION
+
+
+def test_each_released_service_refuses_a_teams_task(programs, minio, tmp_path):
+    """It has the operator's keys, which reach the bucket, and must not use them."""
+    bucket = minio.new_bucket()
+    task = task_of(inputs=[{"path": "/in/a", "url": bucket.put("a", "private")}])
+    config = config_of({"Teams": [{"Name": "lab", "GenericS3": [bucket.entry()]}]})
+    plan = plan_task(task, config_for(config, "lab"))
+    with (
+        running_fleet({"GenericS3": [bucket.entry()]}, program=[programs["released"]]) as fleet,
+        fleet.client() as client,
+    ):
+        for call in (
+            lambda: client.plan(task, team="lab"),
+            lambda: client.submit(task, team="lab"),
+            lambda: client.stage(plan, tmp_path),
+            lambda: client.publish(plan, tmp_path),
+            lambda: client.verify(proof_of(acknowledged(version=2, team="lab"), team="lab")),
+        ):
+            with pytest.raises(TesferryError) as refusal:
+                call()
+            assert refusal.value.reason == Reason.REASON_UNSUPPORTED_VERSION
+    assert list(tmp_path.iterdir()) == []

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import click
 
-from tesferry import Credentials, limits, parse_task
+from tesferry import Credentials, limits, parse_task, teams
 from tesferry.config import load_config
 from tesferry.v1.task_pb2 import Task
 from tesferry_cli.services import Remotes
@@ -75,6 +75,9 @@ config_option = click.option(
     metavar="FILE",
     callback=lambda context, parameter, path: load_config(path),
     help="The config, in YAML or JSON.",
+)
+team_option = click.option(
+    "--team", metavar="NAME", default=teams.DEFAULT, help="Act for this team of the config."
 )
 
 _SERVICES = ("planner", "transfer", "verifier")

@@ -14,9 +14,10 @@ from tesferry_cli.services import Remotes
 @click.command()
 @options.task_argument
 @options.config_option
+@options.team_option
 @options.work_dir_option(required=True, exists=True)
 @options.remote_options
-def publish(task: Task, config: Config, work_dir: Path, remotes: Remotes) -> None:
+def publish(task: Task, config: Config, team: str, work_dir: Path, remotes: Remotes) -> None:
     """Publish a task's outputs from a workspace, and verify them.
 
     TASK is a TES task in JSON or YAML, or - for standard input.
@@ -28,4 +29,5 @@ def publish(task: Task, config: Config, work_dir: Path, remotes: Remotes) -> Non
         work_dir,
         services=("transfer", "verifier"),
         phases=lambda worker, plan: worker.verify(worker.publish(plan)),
+        team=team,
     )

@@ -23,6 +23,7 @@ log = structlog.get_logger()
 @click.command()
 @options.task_argument
 @options.config_option
+@options.team_option
 @click.option(
     "--runtime",
     "runtime_name",
@@ -32,7 +33,12 @@ log = structlog.get_logger()
 @options.work_dir_option(required=False)
 @options.remote_options
 def run(
-    task: Task, config: Config, runtime_name: str | None, work_dir: Path | None, remotes: Remotes
+    task: Task,
+    config: Config,
+    team: str,
+    runtime_name: str | None,
+    work_dir: Path | None,
+    remotes: Remotes,
 ) -> None:
     """Stage, execute, publish and verify a task.
 
@@ -49,8 +55,8 @@ def run(
             raise click.UsageError(
                 "On Kubernetes the planner's config decides --work-dir, --transfer and --verifier."
             )
-        run_on_cluster(task, config, remotes)
-    runtime = choose_runtime(runtime_name)
+        run_on_cluster(task, config, remotes, team)
+    runtime = choose_runtime(runtime_name, config=config)
 
     def phases(worker: Worker, plan: StoragePlan) -> None:
         log.info("using a runtime", runtime=runtime.name, notice=runtime.notice)
@@ -67,4 +73,5 @@ def run(
         services=("transfer", "verifier"),
         phases=phases,
         can_bind=runtime.can_bind,
+        team=team,
     )

@@ -9,7 +9,6 @@ from tesferry.files import paths
 from tesferry.v1.config_pb2 import CacheConfig
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
 
-DEFAULT_TEAM = "default"
 CACHE_VOLUME = "tesferry-cache"
 # Each bind is a mount, of which a container can have only so many.
 MOST_BINDS = 100

@@ -1,10 +1,12 @@
 """Choosing a runtime that works on this machine."""
 
-from collections.abc import Callable
+import os
 
 import structlog
 
-from tesferry import TesferryError
+from tesferry import TesferryError, teams
+from tesferry.config import KEYS_FILE_VARIABLE
+from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_worker.runtimes.container import ContainerRuntime
 from tesferry_worker.runtimes.host import HostRuntime
@@ -13,29 +15,55 @@ from tesferry_worker.runtimes.sandbox import SandboxRuntime
 
 log = structlog.get_logger()
 
-# Each raises TesferryError if it cannot work here, which `process` always can.
-RUNTIMES: dict[str, Callable[[], HostRuntime]] = {
-    "container": ContainerRuntime,
-    "sandbox": SandboxRuntime,
-    "process": ProcessRuntime,
-}
+RUNTIMES = ("container", "sandbox", "process")
 
 
-def choose_runtime(name: str | None = None, *, isolated: bool = False) -> HostRuntime:
-    """The runtime of that name, or else the best that works. With `isolated`, never `process`."""
+def choose_runtime(
+    name: str | None = None, *, isolated: bool = False, config: Config | None = None
+) -> HostRuntime:
+    """The runtime of that name, or else the best that works.
+
+    `process` is never the default with `isolated`, and is refused if the config has `Teams`.
+    """
+    config = config or Config()
     if name:
-        return RUNTIMES[name]()
+        return _runtime(name, config)
     failures = []
     for candidate in ("container", "sandbox"):
         try:
-            return RUNTIMES[candidate]()
+            return _runtime(candidate, config)
         except TesferryError as error:
             log.debug("runtime does not work", runtime=candidate, cause=str(error))
             failures += error.failures
-    if not isolated:
+    if not (isolated or config.teams):
         return ProcessRuntime()
     refusal = TesferryError(
         Reason.REASON_NOT_CONFIGURED,
         "--runtime process needs neither, but lets every task do all that this user can.",
     )
-    raise TesferryError.from_failures(failures + refusal.failures)
+    raise TesferryError.from_failures(failures if config.teams else failures + refusal.failures)
+
+
+def _runtime(name: str, config: Config) -> HostRuntime:
+    """Raises TesferryError if it cannot work here."""
+    if name == "container":
+        return ContainerRuntime()
+    if name == "sandbox":
+        return SandboxRuntime(_private_paths(config))
+    if config.teams:
+        raise TesferryError(
+            Reason.REASON_INVALID_CONFIG,
+            "cannot be kept apart by the process runtime, in which a task reads all that this "
+            "user can. Use --runtime container or sandbox.",
+            field="Teams",
+        )
+    return ProcessRuntime()
+
+
+def _private_paths(config: Config) -> list[str]:
+    found = [config.worker.work_dir, config.transfer.cache.directory]
+    found.append(os.environ.get(KEYS_FILE_VARIABLE, ""))
+    for own in teams.configs(config).values():
+        found += [own.shared_volume.container_base_path, own.transfer.netrc_file]
+        found += teams.mount_paths(own)
+    return [path for path in found if path]

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 
 from tesferry import TesferryError
 from tesferry.files import paths
@@ -30,7 +30,9 @@ class SandboxRuntime(host.HostRuntime):
     can_bind = True
     notice = "The sandbox runtime ignores `image` and runs host tools, without a network."
 
-    def __init__(self) -> None:
+    def __init__(self, private: Sequence[str] = ()) -> None:
+        """Executors see nothing of the `private` paths, even of one among the host's tools."""
+        self._private = private
         self._isolation = [
             shutil.which("bwrap") or "bwrap",
             *("--unshare-all", "--die-with-parent", "--cap-drop", "ALL"),
@@ -47,7 +49,7 @@ class SandboxRuntime(host.HostRuntime):
 
     def _execute(self, step: Step, workspace: Root, streams: Streams) -> int:
         environment = {"PATH": host.SYSTEM_PATH, "HOME": "/tmp", **step.executor.env}
-        options = list(_filesystem(step, workspace))
+        options = list(_filesystem(step, workspace, self._private))
         for name, value in (environment | {"TES_WORK_DIR": "/"}).items():
             options += ["--setenv", name, value]
         if len(self._isolation) + len(options) + len(step.executor.command) >= _MOST_ARGUMENTS:
@@ -73,13 +75,13 @@ class SandboxRuntime(host.HostRuntime):
         raise step.refusal(f"the sandbox failed with code {code}: {complaint}")
 
 
-def _filesystem(step: Step, workspace: Root) -> Iterator[str]:
+def _filesystem(step: Step, workspace: Root, hidden: Sequence[str]) -> Iterator[str]:
     plan, workdir = step.plan, host.workdir_of(step)
     mounts = [
         mount._replace(target=_through_host_links(mount.target))
         for mount in host_mounts(plan, workspace)
     ]
-    private = [workspace.path, *_HIDDEN, os.path.expanduser("~")]
+    private = [workspace.path, *_HIDDEN, *hidden, os.path.expanduser("~")]
     private += [route.root for route in plan.s3_read_mounts]
     private += [route.root for route in plan.s3_write_mounts]
     left_out = {*map(os.path.realpath, private), *(mount.target for mount in mounts)}

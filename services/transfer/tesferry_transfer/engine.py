@@ -6,10 +6,13 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 
 import structlog
 
+from tesferry import teams
+from tesferry.documents.versions import receipt_version
 from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
 from tesferry.files.rooted import Root
-from tesferry.storage.cache_layout import CACHE_VOLUME, DEFAULT_TEAM
+from tesferry.process.logs import bind_team
+from tesferry.storage.cache_layout import CACHE_VOLUME
 from tesferry.v1.config_pb2 import Config, MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
@@ -39,9 +42,16 @@ class TransferEngine:
     """One per process. Of the config's GenericS3 entries it never reads the mounted routes."""
 
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
-        self.directories = Directories(config.transfer, on_network=on_network)
+        self._config = config
         self._capacity = Capacity(config.transfer, shared=on_network)
-        self._backends = Backends(config, self._capacity)
+        configs = teams.configs(config)
+        self._backends = {team: Backends(own, self._capacity) for team, own in configs.items()}
+        self._directories = {
+            team: Directories(own.transfer, on_network=on_network, team=team)
+            for team, own in configs.items()
+        }
+        # Every team has the top level's WorkspaceRoots, so this one opens any workspace.
+        self.directories = self._directories[config.serves_team]
         self._cache = None
         if config.transfer.cache.directory:
             from tesferry_transfer.cache.input_cache import InputCache
@@ -51,10 +61,12 @@ class TransferEngine:
     def begin(self, plan: StoragePlan, workspace: str, retries: RetryPolicy) -> Call:
         """Check a plan, and start a call for `stage` or `publish`. The caller closes it."""
         check_plan(plan)
+        bind_team(teams.find(self._config, plan.team).name)
         for field in ("s3_read_mounts", "s3_write_mounts"):
             for index, mount in enumerate(getattr(plan, field)):
-                self.directories.check_mount(mount.root, f"plan.{field}[{index}].root")
-        return Call(self._capacity, plan.task_id, f"{plan.task_id}\0{workspace}", retries)
+                self._directories[plan.team].check_mount(mount.root, f"plan.{field}[{index}].root")
+        owner = f"{plan.task_id}\0{workspace}"
+        return Call(self._capacity, plan.task_id, owner, retries, plan.team or teams.DEFAULT)
 
     def stage(
         self,
@@ -63,12 +75,8 @@ class TransferEngine:
         call: Call,
         *,
         cache_binding: CacheBinding.ValueType = CacheBinding.CACHE_BINDING_UNSPECIFIED,
-        team: str = DEFAULT_TEAM,
     ) -> Iterator[StageInputsResponse]:
-        stores, policy = (
-            self.stores(plan, call),
-            self._backends.config.transfer.check_output_buckets,
-        )
+        stores, policy = self.stores(plan, call), self._config.transfer.check_output_buckets
         refused = 0
         for result in check_output_buckets(plan, stores, policy):
             refused += result.HasField("failure")
@@ -77,7 +85,9 @@ class TransferEngine:
             yield StageInputsResponse(summary=StageSummary(failure_count=refused))
             return
         schedule = Schedule(call, "inputs")
-        caching = self._cache and self._cache.staging(plan, workspace, call, cache_binding, team)
+        caching = self._cache and self._cache.staging(
+            plan, workspace, call, cache_binding, call.team
+        )
         with metrics.CALLS.labels("inputs").track_inprogress(), caching or nullcontext() as cache:
             stager = Stager(plan, workspace, stores, call, cache)
             with closing(schedule.run(stager.jobs())) as reports:
@@ -98,21 +108,24 @@ class TransferEngine:
         call: Call,
         *,
         executor_failed: bool = False,
-        team: str = DEFAULT_TEAM,
     ) -> Iterator[PublishOutputsResponse]:
         check_write_roots(plan)
         lenient = executor_failed or plan.missing_outputs == MissingOutputs.MISSING_OUTPUTS_WARN
-        summary = PublishSummary(task_id=plan.task_id, publication_id=secrets.token_hex(8))
+        summary = PublishSummary(
+            task_id=plan.task_id, publication_id=secrets.token_hex(8), team=plan.team
+        )
         schedule = Schedule(call, "outputs")
         with (
             metrics.CALLS.labels("outputs").track_inprogress(),
-            self._bound_inputs(plan, workspace, call, team),
+            self._bound_inputs(plan, workspace, call),
         ):
             publisher = Publisher(plan, workspace, self.stores(plan, call), call, lenient=lenient)
             with closing(schedule.run(publisher.jobs(), then=publisher.final_jobs())) as reports:
                 for report in reports:
                     for result in report.results:
                         if result.HasField("receipt"):
+                            result.receipt.version = receipt_version(plan.team)
+                            result.receipt.team = plan.team
                             result.receipt.publication_id = summary.publication_id
                             result.receipt.sequence = summary.receipt_count
                             summary.receipt_count += 1
@@ -122,7 +135,9 @@ class TransferEngine:
         yield PublishOutputsResponse(summary=summary, progress=schedule.progress())
 
     def stores(self, plan: StoragePlan, call: Call) -> Stores:
-        return Stores(self._backends, plan, call, self.directories.open_mount)
+        return Stores(
+            self._backends[plan.team], plan, call, self._directories[plan.team].open_mount
+        )
 
     def remove_workspace(self, task_id: str, workspace: str) -> None:
         """Remove it, and unpin what its task had bound from the cache."""
@@ -134,17 +149,16 @@ class TransferEngine:
         if self._cache:
             self._cache.close()
         self._capacity.close()
-        self._backends.close()
+        for backends in self._backends.values():
+            backends.close()
 
     @contextmanager
-    def _bound_inputs(
-        self, plan: StoragePlan, workspace: Root, call: Call, team: str
-    ) -> Iterator[None]:
+    def _bound_inputs(self, plan: StoragePlan, workspace: Root, call: Call) -> Iterator[None]:
         """Show bound inputs in the workspace, where an output may be a link to one."""
         with ExitStack() as opened:
             roots: dict[str, Root] = {}
             if self._cache:
-                opened.enter_context(self._cache.showing_binds(plan, workspace, call, team))
+                opened.enter_context(self._cache.showing_binds(plan, workspace, call, call.team))
             for bind in plan.binds:
                 if self._cache and bind.volume == CACHE_VOLUME:
                     continue
@@ -158,6 +172,8 @@ class TransferEngine:
                         field="plan.binds",
                     )
                 if root not in roots:
-                    roots[root] = opened.enter_context(self.directories.open_mount(root))
+                    roots[root] = opened.enter_context(
+                        self._directories[plan.team].open_mount(root)
+                    )
                 workspace.graft(bind.path, roots[root], paths.below(bind.source, root) or "")
             yield

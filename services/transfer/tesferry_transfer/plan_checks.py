@@ -3,6 +3,7 @@
 import itertools
 import os
 
+from tesferry import teams
 from tesferry.documents.versions import check_plan_version
 from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
@@ -13,6 +14,8 @@ from tesferry.v1.task_pb2 import FileType
 
 def check_plan(plan: StoragePlan) -> None:
     check_plan_version(plan)
+    if plan.team == teams.DEFAULT:
+        raise _malformed("team", "the team `default` has an empty name here")
     for field, container_paths in {
         "inputs": (entry.path for entry in plan.inputs),
         "outputs": (entry.path for entry in plan.outputs),

@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from tesferry.errors import InvalidError, quoted
+from tesferry import teams
+from tesferry.errors import InvalidError, StorageError, quoted
 from tesferry.files.digests import Digester
 from tesferry.storage import routes
 from tesferry.v1.config_pb2 import Config
@@ -137,18 +138,20 @@ class Bucket:
 
 
 class Buckets:
-    """The buckets of the verifier's own config. No receipt can send it anywhere else."""
+    """One team's buckets in the verifier's own config. No receipt can send it anywhere else."""
 
     def __init__(self, config: Config, pacer: Pacer, recheck_seconds: float) -> None:
         self._config = config
         self._pacer = pacer
         self._clients = {
-            entry.SerializeToString(): SharedClient(entry, recheck_seconds)
+            entry.SerializeToString(): SharedClient(entry, recheck_seconds, teams.guest(config))
             for entry in config.generic_s3
         }
 
     def open(self, endpoint: str, name: str, cancelled: threading.Event) -> Bucket:
         entry = routes.s3_entry(self._config, name)
+        if why := routes.team_refusal(self._config, name, writes=True):
+            raise InvalidError(Reason.REASON_NOT_ALLOWED, why)
         if entry is None or entry.endpoint != endpoint or not _BUCKET_NAME.fullmatch(name):
             raise InvalidError(
                 Reason.REASON_NOT_ALLOWED,
@@ -174,6 +177,8 @@ def _translated(operation: str) -> Iterator[None]:
 
     try:
         yield
+    except StorageError as error:
+        raise RequestError(Setback.MISCONFIGURED, str(error).rstrip(".")) from None
     except exceptions.ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         setback = _SETBACKS.get(status, Setback.SERVER_ERROR if status >= 500 else Setback.REJECTED)

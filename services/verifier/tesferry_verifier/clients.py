@@ -17,9 +17,9 @@ SILENCE_SECONDS = 10
 class SharedClient:
     """Made on first use, and again when the keys or the AWS files change."""
 
-    def __init__(self, entry: GenericS3, recheck_seconds: float) -> None:
+    def __init__(self, entry: GenericS3, recheck_seconds: float, guest: str = "") -> None:
         self._entry = entry
-        self._source = KeySource(entry, recheck_seconds)
+        self._source = KeySource(entry, recheck_seconds, guest)
         self._lock = threading.Lock()
         self._client: S3Client | None = None
         self._made_for: tuple[Keys | None, object] | None = None

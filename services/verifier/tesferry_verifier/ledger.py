@@ -19,6 +19,8 @@ class Ledger:
         self._sequences: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._summary: PublishSummary | None = None
         self._summaries_differ = False
+        # That of the summary and of every receipt, once any has come.
+        self.team: str | None = None
 
     def __len__(self) -> int:
         return len(self._receipts)
@@ -29,6 +31,7 @@ class Ledger:
 
     def add(self, request: VerifyRequest) -> None:
         if request.HasField("summary"):
+            self._note_team(request.summary.team)
             self._summaries_differ |= self._summary not in (None, request.summary)
             # A copy, since a part of a message keeps all of the message in memory.
             self._summary = PublishSummary.FromString(request.summary.SerializeToString())
@@ -52,6 +55,7 @@ class Ledger:
 
     def _add_receipt(self, receipt: Receipt) -> None:
         check_receipt_version(receipt)
+        self._note_team(receipt.team)
         packed = receipt.SerializeToString(deterministic=True)
         if packed in self._receipts:
             return
@@ -68,6 +72,15 @@ class Ledger:
             )
         self._receipts[packed] = None
         self._sequences[receipt.publication_id][receipt.sequence] += 1
+
+    def _note_team(self, team: str) -> None:
+        if self.team not in (None, team):
+            raise InvalidError(
+                Reason.REASON_NOT_ALLOWED,
+                "the receipts and their summary are of different teams. Send them as one "
+                "PublishOutputs call issued them.",
+            )
+        self.team = team
 
     def _problems(self) -> Iterator[str]:
         if (summary := self._summary) is None:

@@ -22,3 +22,8 @@ S3_REQUESTS = Counter(
 READ_BACK_BYTES = Counter(
     "tesferry_verifier_read_back_bytes_total", "Bytes read from S3 to compare an object's content."
 )
+TEAM_PROOFS = Counter(
+    "tesferry_verifier_team_proofs_total",
+    "Verdicts on whole calls, complete or incomplete, by a team of the config.",
+    ["team", "outcome"],
+)

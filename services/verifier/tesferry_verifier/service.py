@@ -5,11 +5,13 @@ from collections.abc import Iterator
 import grpc
 import structlog
 
-from tesferry import limits
+from tesferry import limits, teams
+from tesferry.process.logs import bind_team
 from tesferry.rpc import parts
 from tesferry.v1 import verifier_pb2, verifier_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.verifier_pb2 import VerifyRequest, VerifyResponse
+from tesferry_verifier import metrics
 from tesferry_verifier.buckets import Buckets
 from tesferry_verifier.ledger import Ledger
 from tesferry_verifier.polling import Poll
@@ -26,7 +28,11 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         settings = config.verifier
         self._interval = settings.poll_interval.ToNanoseconds() / 1e9 or _POLL_SECONDS
         pacer = Pacer(settings.requests_per_second or _REQUESTS_PER_SECOND)
-        self._buckets = Buckets(config, pacer, recheck_seconds=self._interval)
+        self._config = config
+        self._buckets = {
+            team: Buckets(own, pacer, recheck_seconds=self._interval)
+            for team, own in teams.configs(config).items()
+        }
         self._pool = Pool()
 
     def add_to(self, server: grpc.Server) -> None:
@@ -34,7 +40,8 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
 
     def close(self) -> None:
         self._pool.close()
-        self._buckets.close()
+        for buckets in self._buckets.values():
+            buckets.close()
 
     def Verify(
         self, request_iterator: Iterator[VerifyRequest], context: grpc.ServicerContext
@@ -44,6 +51,12 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             if request.HasField("summary"):
                 structlog.contextvars.bind_contextvars(task_id=request.summary.task_id)
             ledger.add(request)
-        poll = Poll(self._buckets, self._pool, self._interval)
+        team = teams.find(self._config, ledger.team or "").name
+        bind_team(team)
+        poll = Poll(self._buckets[teams.api_name(team)], self._pool, self._interval)
         if context.add_callback(poll.cancel):
-            yield from poll.run(ledger)
+            for response in poll.run(ledger):
+                if response.HasField("task_verdict"):
+                    outcome = "complete" if response.task_verdict.complete else "incomplete"
+                    metrics.TEAM_PROOFS.labels(team, outcome).inc()
+                yield response

@@ -22,7 +22,8 @@ class Directories:
     executor may have planted one that leads to another task's.
     """
 
-    def __init__(self, config: TransferConfig, *, on_network: bool) -> None:
+    def __init__(self, config: TransferConfig, *, on_network: bool, team: str = "") -> None:
+        self._team = team
         self._workspace_roots = [paths.normalise(root) for root in config.workspace_roots]
         self._mount_roots = [paths.normalise(root) for root in config.mount_roots]
         self._on_network = on_network
@@ -42,6 +43,13 @@ class Directories:
             raise from_os_error(error, path) from None
 
     def check_mount(self, path: str, field: str) -> None:
+        if self._team and not any(paths.contains(root, path) for root in self._mount_roots):
+            raise InvalidError(
+                Reason.REASON_NOT_ALLOWED,
+                f"{quoted(path)} is not a mount of the team {self._team}. Give the transfer "
+                "service the team's Kubernetes.Storage, as the planner has it.",
+                field=field,
+            )
         self._base(path, self._mount_roots, field, "MountRoots")
 
     def open_mount(self, path: str) -> Root:

@@ -3,7 +3,6 @@
 import stat
 from collections.abc import Iterator
 
-from tesferry.documents.versions import RECEIPT_VERSION
 from tesferry.errors import StorageError, from_os_error, quoted
 from tesferry.files import paths, patterns
 from tesferry.files.rooted import Root, require_regular
@@ -178,7 +177,7 @@ class Publisher:
             self._first_in_directory.setdefault(item.url.rpartition("/")[0], item)
         result = item.result(FileType.FILE, size)
         receipt = result.receipt
-        receipt.version, receipt.index, receipt.size_bytes = RECEIPT_VERSION, item.index, size
+        receipt.index, receipt.size_bytes = item.index, size
         receipt.path, receipt.url = result.path, result.url
         if export:
             receipt.export.CopyFrom(export)

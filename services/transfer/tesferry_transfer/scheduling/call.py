@@ -28,9 +28,12 @@ class Call:
     are for the task's log, and belong to no one file's result.
     """
 
-    def __init__(self, capacity: Capacity, task_id: str, owner: str, retries: RetryPolicy) -> None:
+    def __init__(
+        self, capacity: Capacity, task_id: str, owner: str, retries: RetryPolicy, team: str
+    ) -> None:
         self.capacity = capacity
         self.task_id = task_id
+        self.team = team
         self.cancel = CancelToken()
         self.meter = ByteMeter(capacity, self.cancel)
         self.parts = PartPool(capacity.parts, capacity.part_size, capacity.files)

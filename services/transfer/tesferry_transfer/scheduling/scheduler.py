@@ -113,7 +113,7 @@ class Schedule:
         steps: list[Step] = []
         try:
             self._call.capacity.cores.gather()
-            structlog.contextvars.bind_contextvars(task_id=self._call.task_id)
+            structlog.contextvars.bind_contextvars(task_id=self._call.task_id, team=self._call.team)
             while job := self._exchange(steps, ends):
                 steps = self._do(job)
         except BaseException as error:
@@ -176,10 +176,12 @@ class Schedule:
             store = label(Route.Name(route))
             metrics.FILES.labels(store, self._entries).inc(files[route])
             metrics.BYTES.labels(store, self._entries).inc(sizes[route])
+            metrics.TEAM_BYTES.labels(self._call.team, self._entries).inc(sizes[route])
 
     def _count_failure(self, result: FileResult) -> None:
         self.failures += 1
         result.failure.field = f"{self._entries}[{result.index}]"
         reason = label(Reason.Name(result.failure.reason))
         metrics.ERRORS.labels(label(Route.Name(result.route)), reason).inc()
+        metrics.TEAM_ERRORS.labels(self._call.team, reason).inc()
         log.warning("file failed", reason=reason, cause=result.failure.message)

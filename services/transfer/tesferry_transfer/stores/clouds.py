@@ -14,6 +14,7 @@ from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
 from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.logins import Logins
 
 if TYPE_CHECKING:
     from tesferry_transfer.stores.blobs.store import BlobStore
@@ -46,10 +47,10 @@ def azure_container(config: Config, name: str, client: CallClient, call: Call) -
     return AzureContainer(container, partial(with_keys, entry), client, call)
 
 
-def sas_store(client: CallClient, guard: Guard, call: Call) -> Store:
+def sas_store(client: CallClient, guard: Guard, logins: Logins, call: Call) -> Store:
     with _needing("azure"):
         from tesferry_transfer.stores.blobs.sas import SasStore
-    return SasStore(client, guard, call)
+    return SasStore(client, guard, logins, call)
 
 
 @contextmanager

@@ -34,11 +34,13 @@ class HttpStore(Store):
 
     route = Route.ROUTE_HTTP
 
-    def __init__(self, client: CallClient, guard: Guard, ignored_digests: Collection[int]) -> None:
+    def __init__(
+        self, client: CallClient, guard: Guard, ignored_digests: Collection[int], logins: Logins
+    ) -> None:
         self._client = client
         self._check_for_proxy = cache(guard.check_for_proxy)
         self._digests = DigestPolicy(ignored_digests, "Transfer.IgnoreHTTPDigests", is_s3=False)
-        self._logins = Logins()
+        self._logins = logins
         self._ca_file = https_ca_file()
 
     def list(self, url: str, cursor: str = "") -> Page:

@@ -1,16 +1,25 @@
-"""The operator's logins for HTTP and FTP servers: `.netrc`, and TESK's FTP variables."""
+"""The logins for HTTP and FTP servers: `.netrc`, and TESK's FTP variables."""
 
 import netrc
 import os
 from functools import cached_property
 
+from tesferry import teams
 from tesferry.errors import StorageError, quoted
+from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.locators import Login, Server
 
 
 class Logins:
-    """One per call, so that a Secret which was rotated is read afresh."""
+    """One per call, so that a Secret which was rotated is read afresh.
+
+    A guest team has only its `NetrcFile`, and nothing of the process's home or environment.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._is_guest = bool(teams.guest(config))
+        self._path = config.transfer.netrc_file
 
     def for_http(self, server: Server) -> Login | None:
         return self._first_of(*_names(server), "default")
@@ -28,7 +37,7 @@ class Logins:
 
     def for_ftp(self, server: Server) -> Login | None:
         """The variables count only where there is no `.netrc` at all."""
-        if self._netrc is not None:
+        if self._is_guest or self._netrc is not None:
             return self.for_http(server)
         user, password = os.environ.get("TESK_FTP_USERNAME"), os.environ.get("TESK_FTP_PASSWORD")
         hosts = os.environ.get("TESK_FTP_HOSTS", server.host).lower().replace(",", " ").split()
@@ -42,8 +51,8 @@ class Logins:
 
     @cached_property
     def _netrc(self) -> dict[str, tuple[str, str | None, str | None]] | None:
-        path = os.path.expanduser("~/.netrc")
-        if not os.path.isfile(path):
+        path = self._path or os.path.expanduser("~/.netrc")
+        if not self._path and (self._is_guest or not os.path.isfile(path)):
             return None
         try:
             # Given a path, netrc accepts the mode 0644 with which Kubernetes mounts a Secret.

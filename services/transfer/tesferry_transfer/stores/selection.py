@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from tesferry import teams
 from tesferry.errors import StorageError
 from tesferry.files.rooted import Root
 from tesferry.storage import routes, urls
@@ -18,6 +19,7 @@ from tesferry_transfer.stores.curl.client import CallClient, ConnectionPool
 from tesferry_transfer.stores.drs.store import DrsStore
 from tesferry_transfer.stores.ftp.store import FtpStore
 from tesferry_transfer.stores.http import HttpStore
+from tesferry_transfer.stores.logins import Logins
 from tesferry_transfer.stores.mount import MountStore
 from tesferry_transfer.stores.s3.bucket import Bucket
 from tesferry_transfer.stores.s3.endpoints import Endpoints
@@ -30,19 +32,21 @@ if TYPE_CHECKING:
 
 
 class Backends:
-    """Makes stores from the service's own config, and holds what outlives a call."""
+    """Makes stores from one team's part of the service's config, and holds what outlives a call."""
 
     def __init__(self, config: Config, capacity: Capacity) -> None:
         self.config = config
+        self.guest = teams.guest(config)
         self._endpoints = Endpoints()
         self._guard = Guard(config.transfer.allow_hosts, config.transfer.deny_hosts)
         self._bucket_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency)
         self._http_pool = ConnectionPool(capacity.idle_timeout, capacity.concurrency, self._guard)
 
     def s3(self, name: str, call: Call) -> S3Store:
+        self.check_bucket(name, writes=False)
         entry = routes.s3_entry(self.config, name) or GenericS3()
         client = CallClient(self._bucket_pool, call.cancel, call.retrier)
-        bucket = Bucket(name, entry, self._endpoints, client, call.cancel)
+        bucket = Bucket(name, entry, self._endpoints, client, call.cancel, self.guest)
         uploader = Uploader(bucket, call.retrier, call.parts, call.warnings.append)
         return S3Store(bucket, uploader, call.retrier)
 
@@ -53,11 +57,13 @@ class Backends:
 
     def sas(self, call: Call) -> Store:
         client = CallClient(self._http_pool, call.cancel, call.retrier)
-        return clouds.sas_store(client, self._guard, call)
+        return clouds.sas_store(client, self._guard, Logins(self.config), call)
 
     def http(self, call: Call) -> HttpStore:
         client = CallClient(self._http_pool, call.cancel, call.retrier)
-        return HttpStore(client, self._guard, self.config.transfer.ignore_http_digests)
+        return HttpStore(
+            client, self._guard, self.config.transfer.ignore_http_digests, Logins(self.config)
+        )
 
     def by_scheme(self, scheme: str, call: Call, store_for: Callable[[str], Store]) -> Store:
         match scheme:
@@ -66,13 +72,23 @@ class Backends:
             case "drs":
                 return DrsStore(self.config, self.http(call), store_for)
             case "ftp":
-                return FtpStore(self._guard, call.cancel, call.retrier, call.capacity.idle_timeout)
+                return FtpStore(
+                    self._guard,
+                    call.cancel,
+                    call.retrier,
+                    call.capacity.idle_timeout,
+                    Logins(self.config),
+                )
             case "file":
                 return SharedStore(self.config.shared_volume, call.meter, call.temporary_files)
         raise StorageError(
             Reason.REASON_INVALID_TASK,
             f"its scheme is not supported. Use one of {', '.join(urls.SCHEMES)}.",
         )
+
+    def check_bucket(self, name: str, *, writes: bool) -> None:
+        if why := routes.team_refusal(self.config, name, writes=writes):
+            raise StorageError(Reason.REASON_NOT_ALLOWED, why)
 
     def close(self) -> None:
         self._bucket_pool.close()
@@ -99,6 +115,8 @@ class Stores:
     def for_output(self, url: str) -> Store:
         if urls.is_sas_url(url):
             return self._call.open_once("sas", lambda: self._backends.sas(self._call))
+        if urls.S3_BUCKET.match(url):
+            self._backends.check_bucket(urls.s3_object(url).bucket, writes=True)
         return self._choose(url, self._write_mounts)
 
     def bucket(self, url: str) -> "S3Store | BlobStore":

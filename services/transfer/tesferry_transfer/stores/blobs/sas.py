@@ -13,13 +13,14 @@ from tesferry_transfer.stores.blobs.azure import AzureContainer
 from tesferry_transfer.stores.curl.client import CallClient
 from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.locators import Locator
+from tesferry_transfer.stores.logins import Logins
 
 
 class SasStore(HttpStore):
     """The task chose the host, so it is guarded, and gets no credential but the URL's own."""
 
-    def __init__(self, client: CallClient, guard: Guard, call: Call) -> None:
-        super().__init__(client, guard, ())
+    def __init__(self, client: CallClient, guard: Guard, logins: Logins, call: Call) -> None:
+        super().__init__(client, guard, (), logins)
 
         @cache
         def container(endpoint: str, name: str, sas: str) -> AzureContainer:

@@ -41,13 +41,18 @@ class FtpStore(Store):
     route = Route.ROUTE_FTP
 
     def __init__(
-        self, guard: Guard, cancel: CancelToken, retrier: Retrier, idle_timeout: float
+        self,
+        guard: Guard,
+        cancel: CancelToken,
+        retrier: Retrier,
+        idle_timeout: float,
+        logins: Logins,
     ) -> None:
         self._guard = guard
         self._retrier = retrier
         self._cancel = cancel
         self._idle_timeout = idle_timeout
-        self._logins = Logins()
+        self._logins = logins
         self._servers: dict[tuple[Server, Login | None], tuple[Pool, Uploader]] = {}
         self._lock = threading.Lock()
 

@@ -46,6 +46,7 @@ class Bucket:
         endpoints: Endpoints,
         client: CallClient,
         cancel: CancelToken,
+        guest: str = "",
     ) -> None:
         self.name = name
         self.entry = entry
@@ -53,7 +54,7 @@ class Bucket:
         self._client = client
         self._cancel = cancel
         self._endpoint: Endpoint | None = None
-        self._keys = KeySource(entry, _RECHECK_KEYS_SECONDS)
+        self._keys = KeySource(entry, _RECHECK_KEYS_SECONDS, guest)
         self._waiting_until = -math.inf
         self._payer = {"x-amz-request-payer": "requester"} if entry.requester_pays else {}
 
