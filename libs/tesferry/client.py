@@ -140,6 +140,7 @@ class Client:
             for response in transfer.stream(method, parts.split(request), _has_summary):
                 watch(response)
                 staging.record(response.results, entry_paths)
+                staging.evidence.update(each.evidence for each in response.results if each.evidence)
                 staging.summary = response.summary
             return staging
 

@@ -1,5 +1,6 @@
 """What the client's streaming calls add up to."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -43,9 +44,13 @@ class Copied(Outcome):
 
 @dataclass
 class Staging(Copied):
-    """The outcome of StageInputs. `summary` has the cache's hits, and the binds that it left."""
+    """The outcome of StageInputs. `summary` has the cache's hits, and the binds that it left.
+
+    `evidence` counts the files by what they were checked against, which may be `none`.
+    """
 
     summary: StageSummary = field(default_factory=StageSummary)
+    evidence: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """The task lifecycle: plan, stage, execute, publish and verify, through the public API alone."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from copy import copy
 from functools import partial
 
 from tesferry import CanceledError, CancelToken, Client, TesferryError
@@ -9,6 +10,7 @@ from tesferry.backend_parameters import placement_of, report_unhonoured
 from tesferry.documents.findings import Findings
 from tesferry.errors import describe
 from tesferry.outcomes import Outcome, Verification
+from tesferry.storage import routes
 from tesferry.storage.cache_layout import with_binds
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import Bind, StoragePlan
@@ -176,6 +178,9 @@ class Worker:
         if hits := staging.summary.cache_hits:
             saved = staging.summary.cache_bytes_saved
             self._log.metadata.update(cache_hits=str(hits), cache_bytes_saved=str(saved))
+        if staging.evidence:
+            counts = (f"{name}: {count}" for name, count in sorted(staging.evidence.items()))
+            self._log.metadata["input_evidence"] = "; ".join(counts)
         self._check(staging)
         is_whole = self._cache_binding == CacheBinding.CACHE_BINDING_WHOLE_INPUTS
         if is_whole and len(self._cache_binds) != len(plan.cache_binds):
@@ -230,13 +235,18 @@ class Worker:
             self._tracer.copied(response)
             self._observer.copied(response.progress)
 
-        publication = self._client.publish(
-            with_binds(plan, self._cache_binds),
-            self.workspace,
-            executor_failed=self.executor_failed,
-            watch=watch,
-            cancel=self._cancel,
-        )
+        try:
+            publication = self._client.publish(
+                with_binds(plan, self._cache_binds),
+                self.workspace,
+                executor_failed=self.executor_failed,
+                watch=watch,
+                cancel=self._cancel,
+            )
+        except CanceledError:
+            if routes.writes_directly(plan):
+                self._await_overwrites(plan)
+            raise
         task_log.fill_types(self.task.outputs, publication.types)
         self.note(*publication.warnings)
         self.note(*map(describe, publication.failures))
@@ -295,6 +305,18 @@ class Worker:
             return runtime.run(step)
         finally:
             self._tracer.executor_ended()
+
+    def _await_overwrites(self, plan: StoragePlan) -> None:
+        """The transfer service ends with this worker, which would cut an overwrite short.
+
+        A call that publishes nothing returns once the canceled one has ended.
+        """
+        nothing = copy(plan)
+        del nothing.outputs[:]
+        with suppress(TesferryError):
+            self._client.publish(
+                nothing, self.workspace, watch=lambda each: self._observer.copied(each.progress)
+            )
 
     def _begin_executor(self, index: int) -> None:
         if self._checkpoints:

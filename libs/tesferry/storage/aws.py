@@ -1,17 +1,23 @@
 """botocore, set up from a GenericS3 entry. What the entry leaves out, botocore finds as usual."""
 
 import os
+import time
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any
 
 from tesferry.v1.config_pb2 import AddressingStyle, GenericS3
 
 if TYPE_CHECKING:
+    from botocore.config import Config
+    from botocore.session import Session
     from mypy_boto3_s3 import S3Client
 
     from tesferry.storage.credentials import Keys
 
 Stamp = tuple[int, ...]
 
+_GREATEST_SKEW_SECONDS = 15 * 60
 _FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 _STYLES: dict[int, Any] = {
     AddressingStyle.ADDRESSING_STYLE_PATH: {"addressing_style": "path"},
@@ -40,7 +46,8 @@ def s3_client(
     session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
     if keys:
         session.set_credentials(*keys)
-    client: Any = session.create_client(
+    client = new_client(
+        session,
         "s3",
         region_name=entry.region or None,
         endpoint_url=endpoint_url(entry) or None,
@@ -60,6 +67,26 @@ def s3_client(
         client.meta.events.register("before-call.s3", _accept_charges)
     typed: S3Client = client
     return typed
+
+
+def new_client(session: "Session", service: str, *, config: "Config", **options: Any) -> Any:
+    """botocore's client, but one that keeps to the ranges in NO_PROXY."""
+    from botocore.config import Config
+
+    from tesferry.storage.no_proxy import is_in_no_proxy_range
+
+    client = session.create_client(service, config=config, **options)
+    if is_in_no_proxy_range(client.meta.endpoint_url):
+        return session.create_client(service, config=config.merge(Config(proxies={})), **options)
+    return client
+
+
+def is_clock_skewed(date: str) -> bool:
+    """Whether a store that sends this Date header refuses what is signed here, for its time."""
+    with suppress(ValueError, OverflowError):
+        if parsed := parsedate_tz(date):
+            return abs(mktime_tz(parsed) - time.time()) > _GREATEST_SKEW_SECONDS
+    return False
 
 
 def file_stamps() -> tuple[Stamp, ...]:

@@ -115,7 +115,8 @@ def _from_botocore(entry: GenericS3) -> "Credentials | None":
     # MinIO and Ceph serve STS at their S3 endpoint.
     elsewhere = ".amazonaws." in entry.endpoint or "AWS_ENDPOINT_URL_STS" in os.environ
     new_client = partial(
-        session.create_client,
+        aws.new_client,
+        session,
         region_name=entry.region or None,
         endpoint_url=None if elsewhere else aws.endpoint_url(entry) or None,
         config=Config(connect_timeout=10, read_timeout=10, retries={"total_max_attempts": 1}),

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from tesferry.errors import quoted
 from tesferry.files import paths
 from tesferry.storage.urls import S3Object
-from tesferry.v1.config_pb2 import Config, GenericS3
-from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount
+from tesferry.v1.config_pb2 import Config, GenericS3, PublishMode
+from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
 
 Route = TypeVar("Route", bound=S3ReadMount | S3WriteMount)
 _TRAVERSAL = re.compile(r"^[/\\]|(?:^|[/\\])\.\.?(?:[/\\]|\Z)")
@@ -79,3 +79,7 @@ def is_plain_key(key: str) -> bool:
     """Whether a key is the same name on a filesystem, and climbs nowhere even if decoded."""
     decoded = unquote(key)
     return not ("//" in key or "\\" in key or "\0" in decoded or _TRAVERSAL.search(decoded))
+
+
+def writes_directly(plan: StoragePlan) -> bool:
+    return any(mount.publish == PublishMode.PUBLISH_MODE_DIRECT for mount in plan.s3_write_mounts)

@@ -7,6 +7,7 @@ import grpc
 import structlog
 
 from tesferry.rpc import parts
+from tesferry.storage import routes
 from tesferry.v1 import transfer_pb2_grpc
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.transfer_pb2 import (
@@ -20,10 +21,12 @@ from tesferry.v1.transfer_pb2 import (
 )
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.scheduling.call import Call
+from tesferry_transfer.scheduling.direct_writes import DirectWrites
 from tesferry_transfer.scheduling.retries import RetryPolicy
 
 _REPORT_SECONDS = 0.5
 _QUEUED = "queued behind other calls, because of the transfer service's open-file limit."
+_OVERWRITING = "waiting for an earlier call to finish overwriting its files."
 
 
 class TransferService(transfer_pb2_grpc.TransferServicer):
@@ -32,6 +35,7 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
         self._config = config.transfer
         self._engine = TransferEngine(config, on_network=on_network)
+        self._direct_writes = DirectWrites()
 
     def add_to(self, server: grpc.Server) -> None:
         transfer_pb2_grpc.add_TransferServicer_to_server(self, server)
@@ -60,9 +64,14 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
     ) -> Iterator[PublishOutputsResponse]:
         request = parts.merge(request_iterator)
         retries = RetryPolicy.for_publishing(self._config)
-        with self._call(request, context, retries) as (call, queueing):
+        with (
+            self._call(request, context, retries) as (call, queueing),
+            self._direct_writes.turn(request.workspace, call) as waiting,
+        ):
             for progress in queueing:
                 yield PublishOutputsResponse(progress=progress)
+            for _ in waiting if routes.writes_directly(request.plan) else ():
+                yield PublishOutputsResponse(progress=Progress(waiting=_OVERWRITING))
             with self._engine.directories.open_workspace(request.workspace) as workspace:
                 yield from self._engine.publish(
                     request.plan, workspace, call, executor_failed=request.executor_failed

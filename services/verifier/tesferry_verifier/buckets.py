@@ -4,16 +4,16 @@ import enum
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tesferry import teams
 from tesferry.errors import InvalidError, StorageError, quoted
 from tesferry.files.digests import Digester
-from tesferry.storage import routes
+from tesferry.storage import aws, routes
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Digest
@@ -169,6 +169,18 @@ def _etag(header: str | None) -> str:
     return (header or "").strip('"')
 
 
+def _hidden_cause(status: int, response: Mapping[str, Any]) -> str:
+    """The cause of a refusal that no permission would cure, or ""."""
+    date = response.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("date", "")
+    if status == 407:
+        return "a proxy wants a login, in HTTP_PROXY and HTTPS_PROXY"
+    if response.get("Error", {}).get("Code") == "InvalidObjectState":
+        return "the object is archived, and must be restored to be read"
+    if status == 403 and aws.is_clock_skewed(date):
+        return "the verifier's clock differs too much from the store's, and must be set right"
+    return ""
+
+
 @contextmanager
 def _translated(operation: str) -> Iterator[None]:
     # Slow to import, and a task without mounted outputs never needs them.
@@ -181,6 +193,10 @@ def _translated(operation: str) -> Iterator[None]:
         raise RequestError(Setback.MISCONFIGURED, str(error).rstrip(".")) from None
     except exceptions.ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if cause := _hidden_cause(status, error.response):
+            raise RequestError(
+                Setback.REJECTED, f"{operation} answered {status}: {cause}"
+            ) from None
         setback = _SETBACKS.get(status, Setback.SERVER_ERROR if status >= 500 else Setback.REJECTED)
         raise RequestError(setback, f"{operation} answered {status}") from None
     except (

@@ -37,7 +37,7 @@ class DigestCheck:
         self._url = url
         self._fd = fd
         self._cancel = cancel
-        self._wrong: list[bytes] = []
+        self._mismatches = 0
 
     def run(self, digests: Sequence[ExpectedDigest], pieces: Sequence[tuple[int, Hashers]]) -> str:
         """The evidence, from each piece's end and hashers. The first mismatches are retried."""
@@ -64,17 +64,17 @@ class DigestCheck:
         return ", ".join(evidence) or NO_EVIDENCE
 
     def _mismatch(self, digest: ExpectedDigest, found: bytes, size: int) -> None:
-        if digest.is_presumed and found in self._wrong and self._is_what_is_stored(found, size):
+        if digest.is_presumed and self._is_what_is_stored(found, size):
             self.warning = (
-                "its ETag is not the MD5 of the bytes that three downloads agreed on, so nothing "
+                "its ETag is not the MD5 of the bytes that two downloads agreed on, so nothing "
                 f"vouches for them. If this store's ETags are never MD5s, {digest.override}."
             )
             return
-        self._wrong.append(found)
+        self._mismatches += 1
         cause = "the network, a proxy or the stored copy is corrupt"
         if digest.source == checksums.METADATA:
             cause += ", or the object was edited, as through a mount, and kept its old metadata"
-        is_final = len(self._wrong) >= _MOST_DOWNLOADS
+        is_final = self._mismatches >= _MOST_DOWNLOADS
         raise StorageError(
             Reason.REASON_DIGEST_MISMATCH if is_final else Reason.REASON_SOURCE_CHANGED,
             f"the downloaded bytes do not match the {digest.algorithm} digest in {digest.source}: "

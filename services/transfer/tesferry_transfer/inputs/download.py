@@ -14,7 +14,7 @@ from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.retries import GaveUpError
 from tesferry_transfer.stores.base import Download, Span, Store
 from tesferry_transfer.stores.checksums import ExpectedDigest
-from tesferry_transfer.stores.curl.failures import TooSlowError
+from tesferry_transfer.stores.pace import TooSlowError
 
 # The other pieces start when the first has ended, so it is short.
 _FIRST_PIECE = 4 * MIB

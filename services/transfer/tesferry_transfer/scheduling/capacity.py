@@ -12,7 +12,9 @@ from tesferry_transfer.scheduling.admission import Admission
 from tesferry_transfer.scheduling.file_threads import FileThreads
 
 _SPARE_DESCRIPTORS = 48
-_DESCRIPTORS_PER_FILE = 5
+# A connection of libcurl holds 3. A file has one, itself and its directory; the parts of large
+# files have half as many connections again, and as many as there are files are kept alive.
+_DESCRIPTORS_PER_FILE = 10
 _DESCRIPTORS_PER_IDLE_FILE = 3
 # A call keeps its workspace and mounts open, and a few directories in each.
 _DESCRIPTORS_PER_CALL = 12

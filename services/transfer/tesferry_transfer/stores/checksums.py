@@ -169,9 +169,15 @@ def _covers_whole_object(response: "Response", algorithm: str) -> bool:
 
 
 def _decoded(algorithm: str, text: str) -> bytes:
-    """The digest, or nothing if it is malformed or of an unknown algorithm."""
+    """The digest, or nothing if it is malformed or of an unknown algorithm.
+
+    Base64 is the standard, but some servers send hexadecimal.
+    """
+    if not (text and (size := _SIZES.get(algorithm))):
+        return b""
     try:
-        value = base64.b64decode(text, validate=True) if algorithm in _SIZES else b""
+        is_hex = len(text) == 2 * size and not text.endswith("=")
+        value = bytes.fromhex(text) if is_hex else base64.b64decode(text, validate=True)
     except ValueError:
         return b""
-    return value if len(value) == _SIZES.get(algorithm) else b""
+    return value if len(value) == size else b""

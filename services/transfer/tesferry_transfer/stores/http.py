@@ -21,12 +21,18 @@ from tesferry_transfer.stores.curl.request import Origin, Request, Stream, https
 from tesferry_transfer.stores.curl.response import Response
 from tesferry_transfer.stores.locators import Locator
 from tesferry_transfer.stores.logins import Logins
+from tesferry_transfer.stores.s3 import refusals
 
 _MOST_REDIRECTS = 20
 # After the others a client may turn a PUT into a GET, whose success would prove nothing.
 _REDIRECTS = {"GET": (301, 302, 303, 307, 308), "PUT": (307, 308)}
 # A date can tell two versions apart only if the file was not still being changed at that time.
 _SETTLED_SECONDS = 60
+_REMEDIES = {
+    401: "Give a login that it accepts, in the URL or in .netrc.",
+    403: "Check the login and its permissions. If the URL is signed, it may have expired.",
+    409: "If this is a WebDAV server, create the file's directory first.",
+}
 
 
 class HttpStore(Store):
@@ -108,7 +114,7 @@ class HttpStore(Store):
                     yield response
                     return
                 if response.status not in _REDIRECTS[method]:
-                    raise response.error()
+                    raise _refusal(response)
                 hop = _redirected(hop, response)
         raise response.error(f" after {_MOST_REDIRECTS} redirects")
 
@@ -128,6 +134,16 @@ class HttpStore(Store):
 
 def basic_login(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
+
+
+def _refusal(response: Response) -> StorageError:
+    """Many URLs lead to S3, whose status alone can mislead: 400 for a time-out, 403 if archived."""
+    if response.header("x-amz-request-id"):
+        refusal = refusals.refusal(response)
+        if refusal.code in refusals.CODES_OF_ANY_URL:
+            return refusal
+    is_busy = response.header("retry-after")
+    return response.error(remedy="" if is_busy else _REMEDIES.get(response.status, ""))
 
 
 def _sendable(text: str, encoding: str = "utf-8") -> str:

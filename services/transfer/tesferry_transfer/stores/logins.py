@@ -33,7 +33,7 @@ class Logins:
             return None
         if server.host == start.host and (server.scheme, server.port) != ("https", 443):
             return self._first_of(str(server))
-        return self._first_of(*_names(server))
+        return self._first_of(*(name for name in _names(server) if name != "default"))
 
     def for_ftp(self, server: Server) -> Login | None:
         """The variables count only where there is no `.netrc` at all."""

@@ -1,6 +1,8 @@
 """Sends requests over a pool of kept-alive connections."""
 
+import errno
 import math
+import os
 import re
 import threading
 import time
@@ -8,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+import pycurl
+
+from tesferry.errors import from_os_error
 from tesferry.process.cancellation import CancelToken
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.addresses import Guard
@@ -36,8 +41,9 @@ class ConnectionPool:
         self.proxy_for = lru_cache(256)(proxies.proxy_for)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[1].close()
+        with self._lock:
+            while self._idle:
+                self._idle.pop()[1].close()
 
     def take(self, origin: Origin) -> Connection:
         """An idle connection to this server, or else a new one."""
@@ -51,7 +57,11 @@ class ConnectionPool:
         if not origin.authority.isascii():
             raise failures.unsendable()
         proxy = self.proxy_for(origin)
-        return Connection(origin, proxy, None if proxy else self._guard)
+        try:
+            return Connection(origin, proxy, None if proxy else self._guard)
+        except pycurl.error:  # libcurl does not say why, but a handle needs only descriptors.
+            self.close()
+            raise from_os_error(OSError(errno.EMFILE, os.strerror(errno.EMFILE))) from None
 
     def keep(self, connection: Connection) -> None:
         with self._lock:

@@ -54,10 +54,6 @@ class BrokenConnectionError(StorageError):
     """A connection could not be made, or did not last."""
 
 
-class TooSlowError(StorageError):
-    """A response arrives, but so slowly that its bytes do not count as progress."""
-
-
 def meaning(status: int) -> tuple[Reason.ValueType, str]:
     """The reason and the remedy for a status that is no success."""
     return _STATUSES.get(status, _REJECTED)

@@ -9,15 +9,15 @@ import pycurl
 
 from tesferry.errors import StorageError
 from tesferry.process.cancellation import CancelToken
+from tesferry.storage import aws
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.scheduling.retries import AnswerError, NoAnswerError
 from tesferry_transfer.stores.curl import failures
 from tesferry_transfer.stores.curl.connection import Connection
 from tesferry_transfer.stores.curl.request import Request
+from tesferry_transfer.stores.pace import Pace
 
 _CANCEL_CHECK_SECONDS = 0.05
-_SLOWEST_BYTES_PER_SECOND = 100
-_GREATEST_SKEW_SECONDS = 15 * 60
 _BLANK_LINES = (b"\r\n", b"\n")
 # Of any other header that is repeated, the last counts.
 _LIST_HEADERS = {"repr-digest", "content-digest", "digest", "x-goog-hash", "warning"}
@@ -38,8 +38,7 @@ class Response:
         self._connection = connection
         self._timeout = timeout
         self._cancel = cancel
-        self._waited = 0.0
-        self._received = 0
+        self._pace = Pace(self.server, timeout)
 
     def await_head(self, timeout: float) -> None:
         connection = self._connection
@@ -52,7 +51,7 @@ class Response:
             raise (
                 error if connection.header_lines else NoAnswerError(self.server, str(error))
             ) from None
-        self._waited = 0.0
+        self._pace.waited = 0
         self.status: int = connection.curl.getinfo(pycurl.RESPONSE_CODE)
         self.headers = _parsed(head)
         length: int = connection.curl.getinfo(pycurl.CONTENT_LENGTH_DOWNLOAD_T)
@@ -76,7 +75,7 @@ class Response:
 
     def shows_clock_skew(self) -> bool:
         """Whether the server's clock is so far from this machine's that signatures fail."""
-        return abs((self.time("date") or time.time()) - time.time()) > _GREATEST_SKEW_SECONDS
+        return aws.is_clock_skewed(self.header("date"))
 
     def last_modified_ns(self) -> int | None:
         seconds = self.time("last-modified")
@@ -85,14 +84,13 @@ class Response:
     def chunks(self, *, may_trickle: bool = False) -> Iterator[bytes]:
         """The body as it was sent. One that is cut short gives what came, then raises."""
         connection = self._connection
-        enough = 1 if may_trickle else self._timeout * _SLOWEST_BYTES_PER_SECOND
+        if may_trickle:
+            self._pace.enough = 1
         while True:
             if connection.body:
                 chunk = b"".join(connection.body)
                 connection.body.clear()
-                self._received += len(chunk)
-                if self._received >= enough:
-                    self._waited, self._received = 0, 0
+                self._pace.count(len(chunk))
                 yield chunk
             if connection.has_ended:
                 break
@@ -139,20 +137,13 @@ class Response:
     def _wait(self, timeout: float) -> None:
         if self._cancel:
             self._cancel.check()
-        if self._waited >= timeout:
-            raise self._timed_out()
+        pace = self._pace
+        pace.check()
+        if pace.waited >= timeout:
+            raise failures.broken(self.server, "it fell silent")
         started = time.monotonic()
         is_sending = self._connection.step(_CANCEL_CHECK_SECONDS)
-        self._waited = 0 if is_sending else self._waited + time.monotonic() - started
-
-    def _timed_out(self) -> StorageError:
-        if not self._received:
-            return failures.broken(self.server, "it fell silent")
-        return failures.TooSlowError(
-            Reason.REASON_UNAVAILABLE,
-            f"{self.server} sent only {self._received} bytes in {self._timeout:g} s. Check the "
-            "server and the network.",
-        )
+        pace.waited = 0 if is_sending else pace.waited + time.monotonic() - started
 
 
 def _parsed(lines: list[bytes]) -> dict[str, str]:

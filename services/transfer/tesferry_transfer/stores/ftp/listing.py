@@ -77,7 +77,7 @@ def _list(session: Session, cancel: CancelToken) -> bytes:
 def _receive(session: Session, command: str, cancel: CancelToken) -> bytes:
     text = bytearray()
     with session.transfercmd(command) as data, interruptible(data, cancel):
-        while chunk := data.recv(MIB):
+        for chunk in session.receive(data):
             text += chunk
             if len(text) > _MOST_BYTES:
                 raise StorageError(

@@ -3,14 +3,17 @@
 import ftplib
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import NamedTuple
 
 from tesferry.errors import StorageError
+from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.locators import Server
+from tesferry_transfer.stores.pace import Pace
 
 _MOST_REPLY_LINES = 1000
 # Servers that are only busy also answer with the codes of a lasting refusal. ProFTPD says 530 when
@@ -118,6 +121,18 @@ class Session(ftplib.FTP):
 
     def stamp(self, path: str) -> Stamp:
         return Stamp(self.size_of(path), self.obeys(f"MDTM {path}")[4:])
+
+    def receive(self, data: socket.socket) -> Iterator[bytes]:
+        """All that a data connection brings, unless it only trickles."""
+        pace = Pace("the server", self.timeout or 0)
+        while True:
+            started = time.monotonic()
+            if not (chunk := data.recv(MIB)):
+                return
+            pace.waited += time.monotonic() - started
+            pace.count(len(chunk))
+            yield chunk
+            pace.check()
 
     def acknowledges(self, patience: float) -> bool:
         """Whether the server confirms a transfer whose data connection is closed.

@@ -14,7 +14,7 @@ from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.file_info import FileInfo
-from tesferry_transfer.filesystem.source import CHUNK, Source
+from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
@@ -96,7 +96,7 @@ class FtpStore(Store):
                 # The last chunk is kept back until the file is known to be whole and unchanged.
                 position, last = span.start if span else 0, b""
                 with translated(pool.server):
-                    while chunk := data.recv(CHUNK):
+                    for chunk in session.receive(data):
                         position += len(chunk)
                         if stamp.size is None or position < stamp.size:
                             yield chunk

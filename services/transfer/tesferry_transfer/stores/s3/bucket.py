@@ -73,11 +73,12 @@ class Bucket:
     ) -> Iterator[Response]:
         """A successful response. Header names are given in lower case.
 
-        A refusal gets one new signature, with reloaded keys, unless it is expected.
+        A refusal gets one new signature, with reloaded keys. One that is expected gets it only if
+        it blames the keys.
         """
         if not self._endpoint:
             self._endpoint = call_botocore(self._endpoints.find, self.entry, self.name)
-        may_move, may_sign_again = True, not expect_refusal
+        may_move = may_sign_again = True
         while True:
             endpoint, keys = self._endpoint, call_botocore(self._keys.current)
             request = self._signed(endpoint, keys, method, key, query, headers, payload)
@@ -86,14 +87,16 @@ class Bucket:
                     yield response
                     return
                 error = refusals.refusal(response)
+            is_stale = error.code in refusals.STALE_KEY_CODES
+            blames_keys = is_stale or (not expect_refusal and _may_be_the_keys(error))
             is_elsewhere = error.status in (301, 307, 400) and error.region != endpoint.region
             if may_move and is_elsewhere and error.region:
                 may_move = False
                 find = self._endpoints.find
                 self._endpoint = call_botocore(find, self.entry, self.name, error.region)
-            elif may_sign_again and keys and _may_be_the_keys(error):
+            elif may_sign_again and keys and blames_keys:
                 may_sign_again = False
-                self._await_new_keys(keys, is_stale=error.code in refusals.STALE_KEY_CODES)
+                self._await_new_keys(keys, is_stale=is_stale)
             else:
                 raise error
 

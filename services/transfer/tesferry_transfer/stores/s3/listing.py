@@ -12,7 +12,8 @@ from tesferry_transfer.stores.s3.bucket import Bucket
 def list_keys(bucket: Bucket, prefix: str, cursor: str, just_one: bool) -> Keys:
     more = {"continuation-token": cursor} if cursor else {"max-keys": "1"} if just_one else {}
     query = {"list-type": "2", "encoding-type": "url", "prefix": prefix} | more
-    with bucket.request("GET", "", query=query) as response:
+    # One key is asked for only about an empty object, which may be read without a right to list.
+    with bucket.request("GET", "", query=query, expect_refusal=just_one) as response:
         page = refusals.document(response, "ListBucketResult")
     decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
     namespace = page.tag.removesuffix("ListBucketResult")  # `{*}` is slow for each key.

@@ -54,7 +54,7 @@ _GROUPS = {
     "AccessDenied": (
         _DENIED,
         "Check the credentials and their permissions. The bucket may also need RequesterPays, "
-        "ServerSideEncryption or an ACL in its GenericS3 entry.",
+        "ServerSideEncryption or an ACL in its GenericS3 entry, or Anonymous if it is public.",
     ),
     "AllAccessDisabled AccountProblem": (_DENIED, "Ask the bucket's owner or provider."),
     "InvalidObjectState": (
@@ -97,6 +97,8 @@ _GROUPS = {
 }
 _MEANINGS = {code: meaning for codes, meaning in _GROUPS.items() for code in codes.split()}
 STALE_KEY_CODES = frozenset(" ".join(_STALE_KEYS).split())
+# Their remedies hold for an HTTP URL too, which has no GenericS3 entry.
+CODES_OF_ANY_URL = frozenset(["InvalidObjectState", *_BUSY_CODES.split()])
 
 
 class RefusalError(AnswerError):
