@@ -12,8 +12,9 @@ import socket
 import stat
 import sys
 import threading
+import time
 from concurrent.futures.thread import _worker
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import structlog
 
@@ -49,7 +50,21 @@ def _descriptors():
                 if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                     listening.add(ports[-1])
     connections = sum(port not in listening for port in ports)
-    return connections, others + len(ports) - connections
+    return connections, others + len(ports) - connections - _of_pooled_handles()
+
+
+def _of_pooled_handles():
+    """libcurl's handle for a kept-alive connection has eventfds of its own, beside the socket.
+
+    Only handles that wait in a pool count here, so any other one shows as a leak.
+    """
+    if not (client := sys.modules.get("tesferry_transfer.stores.curl.client")):
+        return 0
+    before = len(os.listdir("/proc/self/fd"))
+    with closing(sys.modules["pycurl"].CurlMulti()):
+        each = len(os.listdir("/proc/self/fd")) - before
+    pools = [found for found in gc.get_objects() if type(found) is client.ConnectionPool]
+    return each * sum(len(pool._idle) for pool in pools)
 
 
 def _threads():
@@ -94,9 +109,18 @@ def _leak(*signal_and_frame):
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
+def _wake_main_thread():
+    """A handler runs only when the main thread wakes, and the kernel may signal another."""
+    while True:
+        time.sleep(1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGURG)
+
+
 if __name__ == "__main__":
     from tesferry_cli.startup import tesferry
 
     signal.signal(signal.SIGUSR1, _log_census)
     signal.signal(signal.SIGUSR2, _leak)
+    signal.signal(signal.SIGURG, lambda *_: None)
+    threading.Thread(target=_wake_main_thread, daemon=True).start()
     tesferry()

@@ -4,20 +4,24 @@ import itertools
 import os
 import random
 import re
+import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tests.faults import census
-from tests.faults.trial import PART_MIB, Trial
+from tests.faults.trial import OUTAGES, PART_MIB, Trial
 from tests.support.ferry import mounted_config
 from tests.support.fleet import running_fleet
 from tests.support.proxy import fault_proxy
 
 _TASK_ID = re.compile(r"/(t\d+)/")
+# The files of earlier tasks are removed, since those of 10,000 would not fit in memory.
+_TASKS_KEPT = 200
+_TASKS_PER_REPORT = 250
 
 
 @dataclass
@@ -46,6 +50,12 @@ class Tally:
         if trial.fate == "exported" and not trial.is_complete:
             self.needless_failures.append(f"{trial.id}: {trial.record.logs[-1].system_logs[0]}")
 
+    def so_far(self):
+        return (
+            f"{self.tasks} tasks, {self.faults.total()} faults; false completions: "
+            f"{self.false_completions}; needless failures: {self.needless_failures}"
+        )
+
 
 class Rig:
     def __init__(self, seed, bucket, directory):
@@ -57,6 +67,12 @@ class Rig:
         self.fleet = self.client = None
         self._numbers = itertools.count()
         self._running = {}
+        self._ended = deque()
+        self._temporary_files = []
+        self._outage = None
+        self.doomed_timeout = 2
+        self.outage_seconds = 0
+        self.checks_uploads = False
 
     def round(self, tasks, at_once):
         """Run so many tasks. If all of them fit at once, they also begin to stage together."""
@@ -73,6 +89,12 @@ class Rig:
             del self._running[trial.id]
             with lock:
                 tally.add(trial)
+                if tally.tasks % _TASKS_PER_REPORT == 0:
+                    print(tally.so_far(), file=sys.stderr, flush=True)
+                self._ended.append(trial)
+                oldest = len(self._ended) > _TASKS_KEPT and self._ended.popleft()
+            if oldest:
+                self._temporary_files.extend(oldest.remove())
 
         with every(0.5, self._look_for_partial_files), ThreadPoolExecutor(at_once) as workers:
             list(workers.map(run, itertools.islice(self._numbers, tasks)))
@@ -92,13 +114,28 @@ class Rig:
         with every(seconds / 2, kill):
             yield kills
 
+    @contextmanager
+    def outages(self, seconds_between):
+        """Take the whole store away now and then, in each way in turn. Yields their count."""
+        count, kinds = Counter(), itertools.cycle(OUTAGES)
+
+        def take_away():
+            count[kind := next(kinds)] += 1
+            self._outage = OUTAGES[kind]
+            time.sleep(self.outage_seconds)
+            self._outage = None
+
+        with every(seconds_between, take_away):
+            yield count
+
     def temporary_files(self):
-        return [path for top in (self.mount, self.workspaces) for path in top.rglob(".tesferry-*")]
+        kept = (path for top in (self.mount, self.workspaces) for path in top.rglob(".tesferry-*"))
+        return [*self._temporary_files, *kept]
 
     def fault_for(self, request):
         named = _TASK_ID.search(request.query.get("prefix") or request.path)
         trial = self._running.get(named and named[1])
-        return trial and trial.fault_for(request)
+        return self._outage or (trial and trial.fault_for(request))
 
     def _look_for_partial_files(self):
         for trial in list(self._running.values()):
@@ -110,6 +147,7 @@ def running_rig(server, directory, seed, **write_settings):
     """`write_settings` are keys of MountedWrite."""
     rig = Rig(seed, server.new_bucket(), directory)
     with fault_proxy(server.endpoint, rig.fault_for) as proxy:
+        proxy.requests = deque(maxlen=0)
         config = mounted_config(rig.bucket, write=rig.mount, **write_settings)
         config["GenericS3"][0]["Endpoint"] = proxy.endpoint
         config["Transfer"] = {"PartSizeMiB": PART_MIB, "IdleTimeout": "2s"}

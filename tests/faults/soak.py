@@ -13,18 +13,19 @@ from tests.faults.leaks import Leak, census
 from tests.faults.rig import every, running_rig
 from tests.support.s3 import minio_server
 
-AT_ONCE = 50
-# A soak in which tasks simply fail would find no false completion either.
-MOST_NEEDLESS_FAILURES = 0.05
+AT_ONCE = 100
+SECONDS_BETWEEN_OUTAGES = 300
 
 
 def soak(rig, tasks, crowd):
     """Print the figures, and return those that must be zero."""
     with rig.killing(seconds=2) as kills:
-        rounds = {"with kills": rig.round(tasks // 10, AT_ONCE)}
+        rounds = {"with kills": rig.round(crowd // 2, AT_ONCE // 2)}
     rounds["warm-up"] = rig.round(crowd // 2, AT_ONCE)
     before = {name: census(served) for name, served in rig.fleet.items()}
-    rounds["faulted"] = rig.round(tasks, AT_ONCE)
+    rig.outage_seconds = 60
+    with rig.outages(SECONDS_BETWEEN_OUTAGES) as outages:
+        rounds["faulted"] = rig.round(tasks - 2 * crowd, AT_ONCE)
     calls = []
     with every(1, lambda: calls.append(rig.fleet["transfer"].metric("tesferry_transfer_calls"))):
         rounds["concurrent"] = rig.round(crowd, crowd)
@@ -35,21 +36,20 @@ def soak(rig, tasks, crowd):
     tallies = rounds.values()
     uploads = rig.bucket.server.client.list_multipart_uploads(Bucket=rig.bucket.name)
     print(f"\nkills: {dict(kills)}")
+    print(f"outages of the whole store: {dict(outages)}")
     print(f"faults: {dict(sum((tally.faults for tally in tallies), Counter()))}")
     print(f"most calls at once in the transfer service: {max(calls):.0f}")
     print(f"multipart uploads left open: {len(uploads.get('Uploads', []))}")
-    needless = sum(len(tally.needless_failures) for tally in tallies)
-    tolerated = int(MOST_NEEDLESS_FAILURES * sum(tally.tasks for tally in tallies))
     logged = [line["event"] for served in rig.fleet.values() for line in served.lines()]
     return {
         "false completions": sum(len(tally.false_completions) for tally in tallies),
+        "needless failures": sum(len(tally.needless_failures) for tally in tallies),
         "partial files": sum(len(tally.partial_files) for tally in tallies),
         "temporary files left": len(rig.temporary_files()),
         "crashed calls": logged.count("call crashed"),
         "leaked descriptors": sum(leak.descriptors for leak in leaks),
         "leaked threads": sum(leak.threads for leak in leaks),
         "leaked bytes": sum(leak.memory for leak in leaks),
-        f"needless failures beyond {tolerated}": max(0, needless - tolerated),
     }
 
 
@@ -76,7 +76,7 @@ def print_leaks(leaks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--tasks", type=int, default=1000, help="tasks of the faulted round")
+    parser.add_argument("--tasks", type=int, default=10_000, help="tasks in all rounds")
     parser.add_argument("--crowd", type=int, default=200, help="tasks that run at once")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -84,8 +84,9 @@ def main():
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as directory,
         minio_server(Path(directory, "minio")) as minio,
-        running_rig(minio, Path(directory), arguments.seed, Timeout="15s") as rig,
+        running_rig(minio, Path(directory), arguments.seed) as rig,
     ):
+        rig.checks_uploads = True  # MinIO does, and moto does not.
         figures = soak(rig, arguments.tasks, arguments.crowd)
     print()
     for name, count in figures.items():

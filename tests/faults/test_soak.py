@@ -13,7 +13,7 @@ from tests.verifier.receipts import exported, proof_of
 
 
 def test_faulted_tasks_end_truthfully_and_leak_nothing(moto, tmp_path):
-    with running_rig(moto, tmp_path, seed=1, Timeout="2s") as rig:
+    with running_rig(moto, tmp_path, seed=1) as rig:
         first = rig.round(8, 8)
         before = {name: census(served) for name, served in rig.fleet.items()}
         second = rig.round(8, 8)

@@ -2,7 +2,9 @@
 
 import os
 import random
+import shutil
 import threading
+import time
 from contextlib import suppress
 
 from botocore.exceptions import ClientError
@@ -13,7 +15,7 @@ from tesferry_worker import task_log
 from tesferry_worker.lifecycle import Worker
 from tesferry_worker.observer import Observer, Phase
 from tests.support.ferry import read_tree, write_tree
-from tests.support.proxy import answer, reset, stall, truncate
+from tests.support.proxy import answer, flip_bit, reset, stall, truncate
 from tests.support.services import task_of
 
 PART_MIB = 5
@@ -28,6 +30,8 @@ FAULTS = {
     "429": lambda cut: answer(429, {"Retry-After": 1}),
     "500": lambda cut: answer(500),
 }
+OUTAGES = {"503": answer(503, body=SLOW_DOWN), "reset": reset()}
+OUTAGE_RATE = 0.01
 # What becomes of a task's outputs, with its weight. Only an `exported` task may end COMPLETE.
 FATES = {"exported": 88, "never exported": 4, "exported with other bytes": 4, "upload refused": 4}
 
@@ -68,6 +72,8 @@ class Trial(Observer):
         }
         self._hangs_up_in = chance.choice([Phase.STAGING, Phase.PUBLISHING, *[None] * 18])
         self._export_delay = chance.uniform(0, 0.5)
+        self._requests_to_outage = chance.randint(2, 12) if chance.random() < OUTAGE_RATE else 0
+        self._outage, self._outage_ends = chance.choice(list(OUTAGES.values())), 0.0
         self._workspace = rig.workspaces / self.id
         self._final_names = {self._workspace / "in" / n: data for n, data in self._inputs.items()}
         self._mounted = {k: rig.mount / k.removeprefix("results/") for k in self._outputs}
@@ -85,10 +91,25 @@ class Trial(Observer):
         if self.fate == "upload refused" and request.method in ("PUT", "POST"):
             return answer(403)
         with self._lock:
+            self._requests_to_outage -= 1
+            if self._requests_to_outage == 0 and self._rig.outage_seconds:
+                self.faults.append("outage")
+                self._outage_ends = time.monotonic() + self._rig.outage_seconds
+            if time.monotonic() < self._outage_ends:
+                return self._outage
             if self.faults and self._random.random() >= FAULT_RATE:
                 return None
-            self.faults.append(name := self._random.choice(list(FAULTS)))
-            return FAULTS[name](self._random.choice([0, 100, 50_000]))
+            faults = FAULTS | self._bit_flips(request)
+            self.faults.append(name := self._random.choice(list(faults)))
+            return faults[name](self._random.choice([0, 100, 50_000]))
+
+    def _bit_flips(self, request):
+        """Only an object's bytes have a digest. A listing is as sound as its connection."""
+        if request.method == "GET" and not request.query:
+            return {"flipped download": flip_bit}
+        if request.method == "PUT" and self._rig.checks_uploads:
+            return {"flipped upload": lambda position: flip_bit(position, in_request=True)}
+        return {}
 
     def work(self, before_staging):
         """Take the task to its end, as `tesferry run` would, and judge that."""
@@ -100,6 +121,8 @@ class Trial(Observer):
                 plan = worker.plan()
             finally:
                 before_staging()
+            if self.fate != "exported":
+                plan.s3_write_mounts[0].timeout.FromSeconds(self._rig.doomed_timeout)
             self._repeated_after_hang_up(worker.stage, plan)
             worker.execute(plan, self)
             worker.verify(self._repeated_after_hang_up(worker.publish, plan))
@@ -108,6 +131,17 @@ class Trial(Observer):
             export.join()
         self.look_for_partial_files()
         self._look_for_partial_objects()
+
+    def remove(self):
+        """Delete its files and objects. Returns the temporary files that were among them."""
+        tops = self._workspace, self._rig.mount / self.id
+        temporary = [path for top in tops for path in top.rglob(".tesferry-*")]
+        for top in tops:
+            shutil.rmtree(top, ignore_errors=True)
+        keys = [*self._outputs, *(f"in/{self.id}/{name}" for name in self._inputs)]
+        bucket, objects = self._rig.bucket, [{"Key": key} for key in keys]
+        bucket.server.client.delete_objects(Bucket=bucket.name, Delete={"Objects": objects})
+        return temporary
 
     @property
     def is_complete(self):
