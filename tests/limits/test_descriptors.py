@@ -2,6 +2,7 @@
 
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -14,7 +15,9 @@ from tests.support.ferry import read_tree, write_tree
 from tests.support.fleet import running_fleet
 from tests.support.ftp import ftp_server
 from tests.support.processes import BIN
+from tests.support.proxy import fault_proxy
 from tests.support.services import config_of, task_of
+from tests.support.web import file_server
 
 CALLS = 200
 
@@ -103,3 +106,24 @@ def test_200_calls_at_once_take_turns_with_1024_descriptors(tmp_path, minio):
         assert "call refused" not in fleet["transfer"].log.read_text()
 
     assert all(read_tree(tmp_path / f"share/out/{n}") == files for n in range(CALLS))
+
+
+@pytest.mark.real
+def test_files_parts_and_idle_connections_fit_the_limit_together(tmp_path, minio):
+    bucket, tesferry = minio.new_bucket(), Tesferry(tmp_path)
+    write_tree(tmp_path / "web", {"f": b"1"})
+    large = bucket.put("large", bytes(15 << 20))
+    with (
+        file_server(tmp_path / "web") as web,
+        fault_proxy(web.endpoint, lambda request: time.sleep(0.1)) as slow_web,
+        fault_proxy(minio.endpoint, lambda request: time.sleep(0.1)) as slow_s3,
+    ):
+        tesferry.config["GenericS3"] = [bucket.entry(Endpoint=slow_s3.endpoint)]
+        tesferry.config["Transfer"] = {"Attempts": 1, "PartSizeMiB": 5}
+        urls = [f"{slow_web.endpoint}/f"] * 20 + [large] * 16
+        inputs = [{"url": url, "path": f"/{number}/f"} for number, url in enumerate(urls)]
+        arguments = tesferry.arguments("stage", ["--work-dir", tmp_path / "w"], {"inputs": inputs})
+
+        done = finished(*capped(nofile=128), *arguments)
+
+    assert done.returncode == 0, done.stderr

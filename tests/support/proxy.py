@@ -11,6 +11,7 @@ thread, so it may sleep, and `proxy.rule` may be replaced at any time. Bodies ar
 Host header is passed on as it came, so S3 signatures hold.
 """
 
+import itertools
 import socket
 import struct
 import threading
@@ -42,6 +43,12 @@ class Request:
         return dict(parse_qsl(self.target.partition("?")[2], keep_blank_values=True))
 
 
+def first(count, fault, method="GET"):
+    """A rule that gives a fault to the first requests of a method."""
+    numbers = itertools.count()
+    return lambda request: fault if request.method == method and next(numbers) < count else None
+
+
 def answer(status, headers=None, body=b""):
     """Reply without asking the server."""
 
@@ -51,6 +58,11 @@ def answer(status, headers=None, body=b""):
         exchange.reply(status, {"Content-Length": len(body)} | (headers or {}), [body])
 
     return fault
+
+
+def s3_error(status, code, headers=None, *, message=""):
+    document = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return answer(status, headers, document.encode())
 
 
 def edit(headers=None, *, status=None, body=None):
@@ -161,7 +173,7 @@ class _Exchange(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         (self.server.rule(request) or edit())(self)
 
-    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = do_GET
 
     def log_message(self, *arguments):
         pass

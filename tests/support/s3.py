@@ -1,6 +1,8 @@
 """S3 servers on loopback, and buckets on them."""
 
+import json
 import os
+import subprocess
 import sys
 import uuid
 from contextlib import contextmanager, suppress
@@ -12,7 +14,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from tests.support.processes import background, free_port, port_is_open, wait_until
+from tests.support.processes import background, free_port, free_ports, port_is_open, wait_until
 
 KEY = "test-access-key"
 SECRET = "test-secret-key"
@@ -22,10 +24,12 @@ REGION = "us-east-1"
 @dataclass
 class S3Server:
     endpoint: str
+    key: str = KEY
+    secret: str = SECRET
 
     @cached_property
     def client(self):
-        return boto3.Session(KEY, SECRET, region_name=REGION).client(
+        return boto3.Session(self.key, self.secret, region_name=REGION).client(
             "s3",
             endpoint_url=self.endpoint,
             config=Config(request_checksum_calculation="when_required", proxies={}),
@@ -44,8 +48,8 @@ class S3Server:
         """A GenericS3 entry, as a config file spells it."""
         return {
             "Endpoint": self.endpoint,
-            "Key": KEY,
-            "Secret": SECRET,
+            "Key": self.key,
+            "Secret": self.secret,
             "Region": REGION,
         } | settings
 
@@ -99,5 +103,65 @@ def minio_server(directory):
     with background(*command, env=environment, stdout=DEVNULL):
         wait_until(lambda: port_is_open(port))
         server = S3Server(f"http://127.0.0.1:{port}")
+        wait_until(server.is_ready)
+        yield server
+
+
+@contextmanager
+def seaweedfs_server(directory):
+    login = {"accessKey": KEY, "secretKey": SECRET}
+    identity = {"name": "test", "credentials": [login], "actions": ["Admin", "Read", "Write"]}
+    (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    parts = "master", "volume", "filer", "s3"
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = ports | {
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "dir": directory,
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 64,
+        "volume.max": 1000,  # Each bucket takes volumes of its own.
+        "filer.localSocket": directory / "filer",
+        "s3": "true",
+        "s3.config": directory / "s3.json",
+        "s3.localSocket": directory / "s3",
+        "s3.port.iceberg": 0,
+    }
+    command = ("weed", "server", *(f"-{name}={value}" for name, value in flags.items()))
+    with background(*command, cwd=directory, stdout=DEVNULL, stderr=DEVNULL):
+        wait_until(lambda: port_is_open(ports["s3.port"]))
+        server = S3Server(f"http://127.0.0.1:{ports['s3.port']}")
+        wait_until(server.is_ready)
+        yield server
+
+
+@contextmanager
+def garage_server(directory):
+    port, rpc_port = free_ports(2)
+    (directory / "garage.toml").write_text(f"""
+        metadata_dir = "{directory}/meta"
+        data_dir = "{directory}/data"
+        replication_factor = 1
+        rpc_bind_addr = "127.0.0.1:{rpc_port}"
+        rpc_public_addr = "127.0.0.1:{rpc_port}"
+        rpc_secret = "{"1" * 64}"
+        [s3_api]
+        s3_region = "{REGION}"
+        api_bind_addr = "127.0.0.1:{port}"
+    """)
+    program = ("garage", "--config", directory / "garage.toml")
+
+    def garage(*arguments):
+        return subprocess.run([*program, *arguments], capture_output=True, check=True).stdout
+
+    with background(*program, "server", stdout=DEVNULL, stderr=DEVNULL):
+        wait_until(lambda: port_is_open(port) and port_is_open(rpc_port))
+        server = S3Server(f"http://127.0.0.1:{port}", "GK" + "1" * 24, "2" * 64)  # Its only form.
+        node = garage("node", "id", "--quiet").partition(b"@")[0]
+        garage("layout", "assign", "--zone", "test", "--capacity", "1G", node)
+        garage("layout", "apply", "--version", "1")
+        garage("key", "import", "--yes", server.key, server.secret)
+        garage("key", "allow", "--create-bucket", server.key)
         wait_until(server.is_ready)
         yield server

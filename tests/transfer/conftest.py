@@ -2,8 +2,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from tesferry_transfer.scheduling import retries
 from tests.support.ferry import running_ferry
 from tests.support.proxy import fault_proxy
+from tests.support.s3 import garage_server, seaweedfs_server
 from tests.transfer.stores import STORES
 
 
@@ -14,11 +16,47 @@ def start(tmp_path):
         yield lambda config: running.enter_context(running_ferry(config, tmp_path / "workspace"))
 
 
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    with seaweedfs_server(tmp_path_factory.mktemp("weed")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def garage(tmp_path_factory):
+    with garage_server(tmp_path_factory.mktemp("garage")) as server:
+        yield server
+
+
 @pytest.fixture(params=STORES, ids=lambda store: store.__name__)
 def place(request, tmp_path):
     (tmp_path / "store").mkdir()
     with request.param(request, tmp_path / "store") as place:
         yield place
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(retries, "_backoff", lambda tries, waited: 0.005)
+    monkeypatch.setattr(retries, "_REPORT_AFTER_SECONDS", 0.05)
+
+
+@pytest.fixture
+def front(lab):
+    """A fault proxy in front of `lab`."""
+    with fault_proxy(lab.server.endpoint) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def through_front(start, lab, front, short_pauses):
+    """Starts the services with `lab` behind `front`. Keywords are keys of its GenericS3 entry."""
+
+    def start_with(transfer=(), **settings):
+        entry = lab.entry(Endpoint=front.endpoint) | settings
+        return start({"GenericS3": [entry], "Transfer": {"PartSizeMiB": 5, **dict(transfer)}})
+
+    return start_with
 
 
 @pytest.fixture

@@ -78,6 +78,14 @@ def azure_sas(request, directory):
         yield Place({}, container.sas_url, place.put, place.files, lists=False)
 
 
+def seaweedfs(request, directory):
+    return s3_place(request.getfixturevalue("seaweedfs"))
+
+
+def garage(request, directory):
+    return s3_place(request.getfixturevalue("garage"))
+
+
 def mount_place(bucket, directory, **settings):
     config = mounted_config(bucket, read=directory, write=directory, **settings)
     config["GenericS3"][0]["MountedRead"] = {"Volume": "results", "Prefix": "results/"}
@@ -147,6 +155,8 @@ STORES = [
     gcs,
     pytest.param(azure, marks=pytest.mark.real),
     pytest.param(azure_sas, marks=pytest.mark.real),
+    pytest.param(seaweedfs, marks=pytest.mark.real),
+    pytest.param(garage, marks=pytest.mark.real),
     mount,
     direct_mount,
     pytest.param(rclone, marks=pytest.mark.real),

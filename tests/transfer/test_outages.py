@@ -21,11 +21,7 @@ from tests.support.proxy import answer, fault_proxy
 from tests.support.services import config_of, serving, task_of
 from tests.support.web import files_in
 
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "_backoff", lambda tries, waited: 0.005)
-    monkeypatch.setattr(retries, "_REPORT_AFTER_SECONDS", 0.05)
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The S3 API path: listings, headers, encryption, addresses and credentials."""
 
-import itertools
 import json
 import random
 import re
@@ -12,15 +11,11 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from tests.support.ferry import mounted_config, reasons
-from tests.support.proxy import answer, edit, fault_proxy, reset, truncate
+from tests.support.proxy import answer, edit, fault_proxy, first, reset, s3_error, truncate
 from tests.support.s3 import KEY, SECRET
 
 MIB = 1 << 20
 LARGE = random.Random(1).randbytes(11 * MIB)
-
-
-def error(status, code, headers=None):
-    return answer(status, headers, f"<Error><Code>{code}</Code></Error>".encode())
 
 
 def listing(*keys, truncated="false"):
@@ -31,11 +26,6 @@ def listing(*keys, truncated="false"):
 
 def on_listing(fault):
     return lambda request: fault if "list-type" in request.query else None
-
-
-def first(count, fault, method="GET"):
-    numbers = itertools.count()
-    return lambda request: fault if request.method == method and next(numbers) < count else None
 
 
 @pytest.fixture
@@ -103,7 +93,9 @@ def test_a_listed_name_cannot_leave_the_destination(ferry, bucket, proxy, key):
 def test_one_denied_file_fails_its_directory_and_the_others_arrive(ferry, bucket, proxy):
     for name in "abc":
         bucket.put(f"d/{name}", b"1")
-    proxy.rule = lambda request: error(403, "AccessDenied") if request.path[-2:] == "/b" else None
+    proxy.rule = lambda request: (
+        s3_error(403, "AccessDenied") if request.path[-2:] == "/b" else None
+    )
 
     staging = ferry.stage(directory(bucket))
     ferry.make({"/in/b": b"1"})
@@ -117,7 +109,7 @@ def test_one_denied_file_fails_its_directory_and_the_others_arrive(ferry, bucket
 
 
 @pytest.mark.parametrize(
-    "fault", [reset(), reset(after=3), truncate(3), error(503, "SlowDown"), answer(500)]
+    "fault", [reset(), reset(after=3), truncate(3), s3_error(503, "SlowDown"), answer(500)]
 )
 def test_a_passing_fault_is_outlasted(ferry, bucket, proxy, fault):
     url = bucket.put("f", b"0123456789")
@@ -180,7 +172,7 @@ def test_a_failed_part_is_sent_again_alone(ferry, bucket, proxy):
 def test_an_error_inside_a_200_fails_the_upload_and_aborts_it(ferry, bucket, proxy):
     ferry.make({"/out/f": LARGE})
     proxy.rule = lambda request: (
-        error(200, "InternalError")
+        s3_error(200, "InternalError")
         if request.method == "POST" and "uploadId" in request.query
         else None
     )
@@ -275,7 +267,7 @@ def test_credentials_that_rotate_during_a_call_are_picked_up(start, bucket, prox
     def refuse_old(request):
         if "old-key" in request.headers["Authorization"]:
             aws_files(KEY)
-            return error(403, "InvalidAccessKeyId")
+            return s3_error(403, "InvalidAccessKeyId")
         return None
 
     aws_files("old-key")
@@ -297,7 +289,7 @@ def test_the_keys_file_may_rotate_under_running_services(start, lab, mount, tmp_
         if request.method == "GET" or "old-key" not in request.headers["Authorization"]:
             return None
         rotate(KEY)
-        return error(403, "InvalidAccessKeyId")
+        return s3_error(403, "InvalidAccessKeyId")
 
     monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys"))
     with fault_proxy(lab.server.endpoint, refuse_old) as proxy:
@@ -324,7 +316,7 @@ def test_no_credentials_is_an_error_with_the_remedy(start, bucket, aws_files):
 def test_a_bucket_in_another_region_is_followed_there(start, lab):
     def redirect(request):
         if "/eu-north-1/" not in request.headers["Authorization"]:
-            return error(301, "PermanentRedirect", {"x-amz-bucket-region": "eu-north-1"})
+            return s3_error(301, "PermanentRedirect", {"x-amz-bucket-region": "eu-north-1"})
         return None
 
     with fault_proxy(lab.server.endpoint, redirect) as proxy:

@@ -116,6 +116,10 @@ class TransferServicer:
 
         Repeating the call publishes everything again and removes the temporary
         files of earlier tries. Discard the earlier call's receipts.
+
+        Cancelling stops the work, except a direct write over an existing file. A
+        later call for that workspace waits for it. So before you stop the service
+        after a cancel, call again with the plan's outputs removed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -71,6 +71,10 @@ class TransferStub:
 
     Repeating the call publishes everything again and removes the temporary
     files of earlier tries. Discard the earlier call's receipts.
+
+    Cancelling stops the work, except a direct write over an existing file. A
+    later call for that workspace waits for it. So before you stop the service
+    after a cancel, call again with the plan's outputs removed.
     """
     RemoveWorkspace: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.RemoveWorkspaceRequest, _transfer_pb2.RemoveWorkspaceResponse]
     """Deletes a workspace and everything in it, following no link. Call it after
@@ -120,6 +124,10 @@ class TransferAsyncStub(TransferStub):
 
     Repeating the call publishes everything again and removes the temporary
     files of earlier tries. Discard the earlier call's receipts.
+
+    Cancelling stops the work, except a direct write over an existing file. A
+    later call for that workspace waits for it. So before you stop the service
+    after a cancel, call again with the plan's outputs removed.
     """
     RemoveWorkspace: _aio.UnaryUnaryMultiCallable[_transfer_pb2.RemoveWorkspaceRequest, _transfer_pb2.RemoveWorkspaceResponse]  # type: ignore[assignment]
     """Deletes a workspace and everything in it, following no link. Call it after
@@ -178,6 +186,10 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
 
         Repeating the call publishes everything again and removes the temporary
         files of earlier tries. Discard the earlier call's receipts.
+
+        Cancelling stops the work, except a direct write over an existing file. A
+        later call for that workspace waits for it. So before you stop the service
+        after a cancel, call again with the plan's outputs removed.
         """
 
     @_abc_1.abstractmethod

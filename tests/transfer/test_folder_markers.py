@@ -1,0 +1,61 @@
+"""An empty object beside keys below its name stands for a folder."""
+
+import pytest
+
+from tests.support.proxy import edit, s3_error
+
+TREE = {"day=1/part": b"1", "day=1/hour=2/part": b"2", "day=1.txt": b"3", "_SUCCESS": b""}
+STAGED = {f"in/{name}": content for name, content in TREE.items()}
+
+
+def fill(bucket, markers):
+    for key, content in (
+        dict.fromkeys(markers, b"") | {f"t/{n}": c for n, c in TREE.items()}
+    ).items():
+        bucket.put(key, content)
+
+
+@pytest.mark.parametrize("declared", [{}, {"type": "DIRECTORY"}])
+def test_the_tree_is_staged_with_markers_at_any_depth(through_front, lab, declared):
+    fill(lab, ["t", "t/day=1", "t/day=1/hour=2"])
+    services = through_front()
+
+    services.stage({"url": lab.url("t"), "path": "/in"} | declared).check()
+
+    assert services.files() == STAGED
+
+
+def test_a_marker_is_known_when_its_keys_are_on_a_later_page(through_front, lab, front):
+    def one_key_a_page(exchange):
+        exchange.target += "" if "max-keys" in exchange.target else "&max-keys=1"
+        edit()(exchange)
+
+    fill(lab, ["t/day=1", "t/day=1/hour=2"])
+    front.rule = lambda request: one_key_a_page if "list-type" in request.query else None
+    services = through_front()
+
+    services.stage({"url": lab.url("t/"), "path": "/in"}).check()
+
+    assert services.files() == STAGED
+    assert sum("continuation-token" in request.query for request in front.requests) == 5
+
+
+def test_one_who_may_not_list_gets_an_empty_file_without_a_second_try(through_front, lab, front):
+    front.rule = lambda request: s3_error(403, "AccessDenied") if request.query else None
+    services = through_front()
+
+    services.stage({"url": lab.put("empty", b""), "path": "/in"}).check()
+
+    assert (services.files(), len(front.requests)) == ({"in": b""}, 2)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("server", "markers"), [("seaweedfs", []), ("garage", ["t", "t/day=1"])])
+def test_an_untyped_directory_is_a_tree_on_real_stores(request, start, server, markers):
+    bucket = request.getfixturevalue(server).new_bucket()
+    fill(bucket, markers)
+    services = start({"GenericS3": [bucket.entry()]})
+
+    services.stage({"url": bucket.url("t"), "path": "/in"}).check()
+
+    assert services.files() == STAGED
