@@ -36,7 +36,8 @@ RESTRICTIONS = {
     *"Kubernetes.ForbiddenPathPrefixes Kubernetes.RunAsUser".split(),
 }
 ACCESS = {
-    *"GenericS3 GCS AzureBlob DRS SharedVolume Gateway Teams ServesTeam TeamOwnsEnvironment".split(),
+    *"GenericS3 GCS AzureBlob DRS SharedVolume Gateway".split(),
+    *"Teams ServesTeam TeamOwnsEnvironment".split(),
     *"Transfer.MountRoots Transfer.NetrcFile".split(),
     *(
         f"Kubernetes.{key}"

@@ -5,7 +5,9 @@ from tests.support.drs import drs_server
 from tests.support.proxy import answer, fault_proxy
 
 
-@pytest.mark.parametrize("server", ["gcs_emulator", pytest.param("azurite", marks=pytest.mark.real)])
+@pytest.mark.parametrize(
+    "server", ["gcs_emulator", pytest.param("azurite", marks=pytest.mark.real)]
+)
 def test_a_bucket_is_listed_and_read_and_never_written(request, server):
     bucket = request.getfixturevalue(server).new_bucket()
     with fault_proxy(bucket.server.endpoint) as proxy:

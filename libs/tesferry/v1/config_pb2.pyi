@@ -246,11 +246,16 @@ class Config(_message.Message):
     GATEWAY_FIELD_NUMBER: _builtins.int
     TEAMS_FIELD_NUMBER: _builtins.int
     SERVES_TEAM_FIELD_NUMBER: _builtins.int
+    TEAM_OWNS_ENVIRONMENT_FIELD_NUMBER: _builtins.int
     missing_outputs: Global___MissingOutputs.ValueType
     """What an output that was not produced does to its task. Default `fail`."""
     serves_team: _builtins.str
-    """Gives the top level, and the process's own environment and role, to this team
-    instead of `default`. The planner sets it in the config of a team's sidecar.
+    """Gives the top level to this team instead of `default`, for a process that
+    serves it alone. The planner sets it in the config of a team's sidecar.
+    """
+    team_owns_environment: _builtins.bool
+    """With `ServesTeam`: the process's environment, AWS files, `.netrc` and role are
+    that team's own, as they are in its sidecar.
     """
     @_builtins.property
     def generic_s3(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenericS3]:
@@ -318,10 +323,11 @@ class Config(_message.Message):
         gateway: Global___GatewayConfig | None = ...,
         teams: _abc.Iterable[Global___Team] | None = ...,
         serves_team: _builtins.str = ...,
+        team_owns_environment: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "kubernetes", b"kubernetes", "shared_volume", b"shared_volume", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["azure_blob", b"azure_blob", "drs", b"drs", "gateway", b"gateway", "gcs", b"gcs", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "serves_team", b"serves_team", "shared_volume", b"shared_volume", "teams", b"teams", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["azure_blob", b"azure_blob", "drs", b"drs", "gateway", b"gateway", "gcs", b"gcs", "generic_s3", b"generic_s3", "kubernetes", b"kubernetes", "missing_outputs", b"missing_outputs", "serves_team", b"serves_team", "shared_volume", b"shared_volume", "team_owns_environment", b"team_owns_environment", "teams", b"teams", "transfer", b"transfer", "verifier", b"verifier", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -771,7 +777,8 @@ class TransferConfig(_message.Message):
     """The file with logins for HTTP and FTP servers. Default `~/.netrc`."""
     @_builtins.property
     def idle_timeout(self) -> _duration_pb2.Duration:
-        """A connection that is silent for this long is dropped and tried again.
+        """A connection that is silent for this long, or brings under 100 bytes a
+        second, is dropped and tried again.
         Default 60s, or 300s in `filer`.
         """
 
@@ -1060,7 +1067,9 @@ class KubernetesConfig(_message.Message):
 
     @_builtins.property
     def sweep_interval(self) -> _duration_pb2.Duration:
-        """Time between two sweeps by one planner. Default 30s."""
+        """How often the controller looks through its caches for what is due, such as an expired record.
+        Also the longest pause before a Pod that a quota refused is tried again. Default 30s.
+        """
 
     @_builtins.property
     def sidecar(self) -> Global___SidecarConfig:

@@ -348,23 +348,19 @@ class RemoveWorkspaceRequest(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
-    TEAM_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task, for the log."""
     workspace: _builtins.str
     """Absolute path of the workspace, as the service sees it."""
-    team: _builtins.str
-    """The plan's `team`, whose part of the input cache may hold files for the task."""
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         workspace: _builtins.str = ...,
-        team: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_id", b"task_id", "team", b"team", "workspace", b"workspace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_id", b"task_id", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,7 +42,7 @@ class DrsStore(Store):
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
         entry, object_id = self._locate(url)
         with ExitStack() as opened:
-            resolve = partial(self._open, Server(entry, self._http), object_id, span, opened)
+            resolve = partial(self._open, self.server(entry), object_id, span, opened)
             found, download = resolve()
             if isinstance(download, StorageError) and download.reason in _MAY_HAVE_EXPIRED:
                 found, download = resolve()
@@ -57,6 +57,9 @@ class DrsStore(Store):
 
     def make_directory(self, url: str) -> None:
         raise StorageError(Reason.REASON_INVALID_TASK, urls.DRS_IS_READ_ONLY)
+
+    def server(self, entry: DrsServer) -> Server:
+        return Server(entry, self._http)
 
     def _locate(self, url: str) -> tuple[DrsServer, str]:
         """The server's entry, and the object's id there."""
