@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import structlog
 
-from tesferry import CanceledError, CancelToken
+from tesferry import CanceledError, CancelToken, InvalidError
 from tesferry.v1.config_pb2 import Config
+from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.services import Remotes, connect
 from tesferry_gateway.api.app import create_app
 from tesferry_gateway.api.guard import Guard
 from tesferry_gateway.api.http_server import Exposure, HttpServer
-from tesferry_gateway.api.service_info import service_info
+from tesferry_gateway.api.service_info import ServiceInfo
 from tesferry_gateway.auth.keys import KeyStore
 from tesferry_gateway.auth.login import Login
 from tesferry_gateway.gateway import Gateway
@@ -32,13 +33,19 @@ def serve_gateway(
     stop: CancelToken,
 ) -> None:
     """With a planner among `remotes`, tasks run on Kubernetes, and otherwise on this machine."""
+    if exposure.no_auth and config.teams:
+        raise InvalidError(
+            Reason.REASON_INVALID_CONFIG,
+            "cannot be kept apart without logins. Leave out --no-auth.",
+            field="Teams",
+        )
     server = HttpServer(exposure)
     on_kubernetes = "planner" in remotes.addresses
     runtime = None if on_kubernetes else choose_runtime(runtime_name, isolated=True, config=config)
     embedded = () if on_kubernetes else ("planner", "transfer", "verifier")
     with connect(config, remotes, *embedded) as client, Gateway(config, client, runtime) as gateway:
-        login = None if exposure.no_auth else Login(KeyStore(gateway.database), config.gateway.oidc)
-        info, draining = service_info(config, on_kubernetes=on_kubernetes), threading.Event()
+        login = None if exposure.no_auth else Login(KeyStore(gateway.database), config)
+        info, draining = ServiceInfo(config, on_kubernetes=on_kubernetes), threading.Event()
         app = create_app(gateway, info, Guard(login, exposure.any_host), draining)
         gateway.start()
         server.start(app, on_crash=stop.cancel)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from tesferry.v1.task_pb2 import State
 from tesferry_gateway.gateway import Gateway
 from tesferry_gateway.tasks.attempts import Attempts
+from tesferry_gateway.tasks.scope import Scope
 from tesferry_planner.service import PlannerService
 from tesferry_transfer.service import TransferService
 from tesferry_verifier.service import VerifierService
@@ -16,6 +17,10 @@ from tests.support.services import client_of, config_of, task_of
 from tests.support.tes import ENDED
 
 
+def tasks_of(owner):
+    return Scope(owner, frozenset({"default"}))
+
+
 class Rig(ExitStack):
     """`gateway` is the latest one that was opened. All share one database."""
 
@@ -24,12 +29,14 @@ class Rig(ExitStack):
         self.database_url = database_url
         self.directory = directory
         self.workspaces = directory / "workspaces"
+        self.teams = []
 
     def document(self, **settings):
         return {
             "Gateway": {"Database": self.database_url} | settings,
             "Worker": {"WorkDir": str(self.workspaces)},
             "SharedVolume": {"HostBasePath": "/shared", "ContainerBasePath": str(self.directory)},
+            "Teams": self.teams,
         }
 
     def open(self, client, runtime=None, *, start=True, **settings):
@@ -44,8 +51,9 @@ class Rig(ExitStack):
         services = PlannerService(config), TransferService(config), VerifierService(config)
         return self.open(self.enter_context(client_of(*services)), ProcessRuntime(), **options)
 
-    def create(self, script="true", *, owner="ada", **fields):
-        return self.gateway.create(task_of(**{"executors": [shell(script)]} | fields), owner=owner)
+    def create(self, script="true", *, owner="ada", team="default", **fields):
+        task = task_of(**{"executors": [shell(script)]} | fields)
+        return self.gateway.create(task, owner=owner, team=team)
 
     def create_gated(self, name, **fields):
         """A task that adds its name to `started()`, and then runs until `open_gate(name)`."""
@@ -62,10 +70,10 @@ class Rig(ExitStack):
         return file.read_text().split()
 
     def state(self, task_id):
-        return State.Name(asyncio.run(self.gateway.poll(task_id, owner=None)).task.state)
+        return State.Name(asyncio.run(self.gateway.poll(task_id, scope=None)).task.state)
 
     def task(self, task_id):
-        return self.gateway.get(task_id, owner=None).task
+        return self.gateway.get(task_id, scope=None).task
 
     def system_logs(self, task_id):
         return "\n".join(line for log in self.task(task_id).logs for line in log.system_logs)

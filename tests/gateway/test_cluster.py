@@ -13,6 +13,7 @@ from tesferry_gateway.dispatch import planner_feed
 from tesferry_gateway.tasks.attempts import Attempts
 from tesferry_kube.api import Api
 from tesferry_planner.service import PlannerService
+from tests.gateway.rig import tasks_of
 from tests.gateway.workers import end_attempt
 from tests.planner_cluster import planners
 from tests.support.kube import api_server
@@ -57,7 +58,7 @@ def test_the_final_log_is_stored_and_the_task_released_for_the_next(rig, planner
     wait_until(lambda: submitted(planner) == {second})
     assert rig.task(first).logs[0].logs[0].stdout == "hello"
 
-    rig.gateway.cancel(second, owner="ada")
+    rig.gateway.cancel(second, scope=tasks_of("ada"))
     assert rig.wait(second) == "CANCELED"
     rig.wait_until_released()
     assert submitted(planner) == set()
@@ -119,7 +120,7 @@ def test_a_silent_planner_lets_a_task_in_and_its_findings_end_it_later(rig, plan
     silent = rig.enter_context(Client(planner=f"unix:{rig.directory}/nobody"))
     gateway = rig.open(silent)
     invalid, unwanted = rig.create(inputs=[{"path": "relative", "content": "x"}]), rig.create()
-    gateway.cancel(unwanted, owner="ada")
+    gateway.cancel(unwanted, scope=tasks_of("ada"))
     assert (rig.wait(unwanted), rig.state(invalid)) == ("CANCELED", "QUEUED")
     assert gateway.why_not_ready() == ""
     gateway.stop()

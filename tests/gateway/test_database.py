@@ -10,7 +10,7 @@ from tesferry import InvalidError, ServiceError
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import metadata
 from tesferry_gateway.tasks.history import Filters
-from tests.gateway.rig import Rig
+from tests.gateway.rig import Rig, tasks_of
 from tests.support.postgres import postgres_server
 from tests.support.processes import wait_until
 
@@ -71,9 +71,9 @@ def test_names_and_tags_may_be_any_text_and_pages_stay_stable(rig):
             if not (token := page.next_page_token):
                 return found
 
-    assert listed(Filters("ada", name_prefix=odd), True) == ids[::-1]
+    assert listed(Filters(tasks_of("ada"), name_prefix=odd), True) == ids[::-1]
     assert listed(Filters(None, tags=[(odd, ""), ("n", "0")]), False) == ids[::-2]
-    assert listed(Filters("bob", tags=[(odd, odd)]), True) == []
+    assert listed(Filters(tasks_of("bob"), tags=[(odd, odd)]), True) == []
 
 
 @pytest.mark.real

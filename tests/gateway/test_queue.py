@@ -5,6 +5,7 @@ import pytest
 from tesferry import InvalidError
 from tesferry_gateway.tasks.history import Filters
 from tesferry_gateway.tasks.task_queue import QueueFullError
+from tests.gateway.rig import tasks_of
 from tests.support.commands import shell
 from tests.support.processes import wait_until
 
@@ -46,6 +47,43 @@ def test_a_free_place_goes_to_the_owner_with_the_fewest_active(rig):
     assert rig.state(third) == "QUEUED"
 
 
+def test_teams_take_turns_however_many_owners_each_has(rig):
+    rig.teams = [{"Name": "a"}, {"Name": "b"}]
+    gateway = rig.open_local(MaxActive=1, start=False)
+    for name in ("a1", "a2", "a3", "b1", "b2"):
+        rig.create_gated(name, team=name[0], owner=name if name[0] == "a" else "a1")
+        rig.open_gate(name)
+    gateway.start()
+    assert "".join(name[0] for name in rig.started(5)) in ("ababa", "babaa")
+
+
+def test_a_team_at_its_limit_waits_and_holds_up_no_other(rig):
+    rig.teams = [{"Name": "a", "MaxActive": 1}]
+    gateway = rig.open_local()
+    rig.create_gated("a1", team="a")
+    rig.started(1)
+    second = rig.create_gated("a2", team="a", owner="bob")
+    for name in ("top1", "top2"):
+        rig.create_gated(name)
+    assert sorted(rig.started(3)) == ["a1", "top1", "top2"]
+    waiting = gateway.progress(gateway.get(second, scope=None)).waiting
+    assert waiting == "The team a has as many tasks active as its MaxActive allows."
+    rig.open_gate("a1")
+    assert rig.started(4)[3] == "a2"
+
+
+def test_a_removed_teams_task_ends_with_the_cause_and_never_runs_as_anothers(rig):
+    rig.teams = [{"Name": "a"}]
+    rig.open_local(start=False)
+    orphan, other = rig.create_gated("orphan", team="a"), rig.create()
+    rig.teams = []
+    rig.open_local()
+    assert (rig.wait(orphan), rig.wait(other), rig.started()) == ("SYSTEM_ERROR", "COMPLETE", [])
+    assert 'the config has no team "a"' in rig.system_logs(orphan)
+    with pytest.raises(InvalidError, match='the config has no team "a"'):
+        rig.create(team="a")
+
+
 @pytest.mark.parametrize(("field", "key"), [("cpu_cores", "Cores"), ("ram_gb", "MemoryGb")])
 def test_a_task_waits_for_room_and_one_that_can_never_fit_is_refused(rig, field, key):
     rig.open_local(**{key: 3})
@@ -78,10 +116,10 @@ def test_each_owners_queue_is_capped_and_a_cancel_makes_room(rig):
     with pytest.raises(QueueFullError, match="MaxQueuedTasks"):
         rig.create()
     rig.create(owner="bob")
-    assert gateway.cancel(first, owner="ada")
+    assert gateway.cancel(first, scope=tasks_of("ada"))
     assert rig.state(first) == "CANCELED"
     rig.create(**large)
-    assert len(gateway.list(Filters("ada"), minimal=True).tasks) == 3
+    assert len(gateway.list(Filters(tasks_of("ada")), minimal=True).tasks) == 3
 
 
 def test_a_cancel_stops_a_running_task_and_leaves_an_ended_one(rig):
@@ -89,15 +127,15 @@ def test_a_cancel_stops_a_running_task_and_leaves_an_ended_one(rig):
     running, ended = rig.create_gated("running"), rig.create("exit 3")
     rig.started(1)
     assert rig.wait(ended) == "EXECUTOR_ERROR"
-    assert not gateway.cancel(running, owner="bob")
-    assert all(gateway.cancel(each, owner="ada") for each in (running, ended))
+    assert not gateway.cancel(running, scope=tasks_of("bob"))
+    assert all(gateway.cancel(each, scope=tasks_of("ada")) for each in (running, ended))
     assert (rig.wait(running), rig.state(ended)) == ("CANCELED", "EXECUTOR_ERROR")
 
 
 def test_retention_deletes_ended_tasks_and_no_others(rig):
     gateway = rig.open_local(Retention="1ms")
     running, ended = rig.create_gated("running"), rig.create(tags={"a": "b"})
-    wait_until(lambda: gateway.get(ended, owner=None) is None)
+    wait_until(lambda: gateway.get(ended, scope=None) is None)
     assert rig.wait(running, ["RUNNING"])
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 import structlog
 
+from tesferry import teams
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
 from tesferry_cli.terminal import table
@@ -41,8 +42,12 @@ def keys() -> None:
 
 @keys.command()
 @click.argument("name")
-@click.option("--team", metavar="TEAM", default="default", help="The only team is `default`.")
-@click.option("--admin", is_flag=True, help="Let it see and cancel everyone's tasks.")
+@options.team_option
+@click.option(
+    "--admin",
+    is_flag=True,
+    help="Let it see and cancel all of its team's tasks, or in `default`, every team's.",
+)
 @click.option(
     "--expires",
     "lifetime",
@@ -54,8 +59,9 @@ def keys() -> None:
 def create(name: str, team: str, admin: bool, lifetime: timedelta | None, config: Config) -> None:
     """Print a new key, which cannot be shown again.
 
-    NAME owns the tasks that the key creates, and all keys of one NAME share them.
+    NAME owns the tasks that the key creates, and all keys of one NAME and team share them.
     """
+    team = teams.find(config, team).name
     with _key_store(config) as store:
         key, secret = store.create(name, team=team, admin=admin, lifetime=lifetime)
     log.info("key created", **_row(key))

@@ -1384,7 +1384,9 @@ Global___GatewayConfig: _TypeAlias = GatewayConfig  # noqa: Y015
 
 @_typing.final
 class OidcIssuer(_message.Message):
-    """An OpenID Connect issuer. Anyone to whom it gives a token for `Audience` may run tasks."""
+    """An OpenID Connect issuer. Without `Teams`, anyone to whom it gives a token for
+    `Audience` may run tasks.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

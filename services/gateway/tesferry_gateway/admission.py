@@ -30,35 +30,35 @@ class Admission:
         self._planner_is_silent = False
         self._probing = threading.Lock()
 
-    def check(self, task: Task) -> None:
+    def check(self, task: Task, team: str) -> None:
         """Raises InvalidError with every problem that is found."""
-        problems = self._ask_planner(task)
+        problems = self._ask_planner(task, team)
         named = {problem.field for problem in problems}
         problems += [each for each in own_problems(task, self._capacity) if each.field not in named]
         if problems:
             raise InvalidError.from_failures(problems)
 
-    def _ask_planner(self, task: Task) -> list[Failure]:
+    def _ask_planner(self, task: Task, team: str) -> list[Failure]:
         """During an outage one call at a time waits for the planner, so that none pile up."""
         if not self._planner_is_silent:
-            return self._plan(task)
+            return self._plan(task, team)
         if not self._probing.acquire(blocking=False):
             metrics.unchecked_tasks.inc()
             return []
         try:
-            return self._plan(task)
+            return self._plan(task, team)
         finally:
             self._probing.release()
 
-    def _plan(self, task: Task) -> list[Failure]:
+    def _plan(self, task: Task, team: str) -> list[Failure]:
         try:
             with canceled_after(PLANNER_SECONDS) as deadline:
-                self._client.plan(task, can_bind=self._can_bind, cancel=deadline)
+                self._client.plan(task, can_bind=self._can_bind, cancel=deadline, team=team)
         except TesferryError as error:
-            if error.reason in _FAULTS_OF_A_TASK:
+            if error.reason in _FAULTS_OF_A_TASK or error.failures[0].field == "team":
                 return error.failures
             cause = "the planner is silent" if deadline.is_canceled else str(error)
-            log.warning("accepting a task unchecked", task_id=task.id, cause=cause)
+            log.warning("accepting a task unchecked", task_id=task.id, team=team, cause=cause)
             metrics.unchecked_tasks.inc()
         finally:
             self._planner_is_silent = deadline.is_canceled

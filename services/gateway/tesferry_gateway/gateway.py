@@ -7,7 +7,7 @@ from typing import Self
 
 from sqlalchemy import select
 
-from tesferry import Client, ServiceError
+from tesferry import Client, ServiceError, teams
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.task_pb2 import Task
 from tesferry_gateway import metrics
@@ -22,24 +22,24 @@ from tesferry_gateway.tasks.attempts import Attempts
 from tesferry_gateway.tasks.history import TASK_ID_PREFIX, Filters, History, Page, StoredTask
 from tesferry_gateway.tasks.polls import PollBatcher
 from tesferry_gateway.tasks.progress import Progress, why_queued
+from tesferry_gateway.tasks.scope import Scope
 from tesferry_gateway.tasks.task_queue import Capacity, TaskQueue
 from tesferry_worker import task_log
 from tesferry_worker.runtimes.host import HostRuntime
-
-DEFAULT_TEAM = "default"
 
 
 class Gateway:
     """With a `runtime` it runs tasks on this machine, and `client` needs all three services.
     Without one it submits them to the client's planner.
 
-    Every method but `poll` blocks, and any thread may call it. An `owner` of None means anyone's
-    tasks. A database outage raises ServiceError with REASON_UNAVAILABLE.
+    Every method but `poll` blocks, and any thread may call it. A `scope` of None means every
+    task. A database outage raises ServiceError with REASON_UNAVAILABLE.
     """
 
     def __init__(self, config: Config, client: Client, runtime: HostRuntime | None = None) -> None:
         settings = Settings.from_config(config)
         self.database = Database(settings.database)
+        self._teams = teams.names(config)
         self._runs_tasks = runtime is not None
         self._history = History(self.database)
         self._polls = PollBatcher(self.database)
@@ -70,7 +70,8 @@ class Gateway:
         """Begin to hand tasks on, whenever no other replica does."""
         metrics.queued_tasks.set_function(lambda: self._counts()[0])
         metrics.active_tasks.set_function(lambda: self._counts()[1])
-        metrics.ended_tasks.expect(DEFAULT_TEAM)
+        for team in self._teams:
+            metrics.ended_tasks.expect(team)
         backlog.COLLECTOR.database = self.database
         self._dispatcher.start()
 
@@ -82,25 +83,25 @@ class Gateway:
         """
         self._dispatcher.stop(grace if self._runs_tasks else 0)
 
-    def create(self, task: Task, *, owner: str, team: str = DEFAULT_TEAM) -> str:
+    def create(self, task: Task, *, owner: str, team: str = teams.DEFAULT) -> str:
         """Check and store a task, and return its new id. Raises InvalidError or QueueFullError."""
         request = task_log.as_request(task)
         request.id = f"{TASK_ID_PREFIX}{secrets.token_hex(12)}"
         request.ClearField("creation_time")
-        self._admission.check(request)
+        self._admission.check(request, team)
         self._queue.add(request, owner, team)
         metrics.created_tasks.inc()
         self._dispatcher.wake()
         return request.id
 
-    async def poll(self, task_id: str, *, owner: str | None) -> StoredTask | None:
+    async def poll(self, task_id: str, *, scope: Scope | None) -> StoredTask | None:
         """The MINIMAL view: a task with only its id and state. Do not change the result."""
         found = await self._polls.poll(task_id)
-        return found if found and owner in (None, found.owner) else None
+        return found if found and (not scope or scope.contains(found.owner, found.team)) else None
 
-    def get(self, task_id: str, *, owner: str | None) -> StoredTask | None:
+    def get(self, task_id: str, *, scope: Scope | None) -> StoredTask | None:
         """The whole task, for the BASIC and FULL views."""
-        return self._history.get(task_id, owner=owner)
+        return self._history.get(task_id, scope=scope)
 
     def progress(self, found: StoredTask) -> Progress:
         """What a task that `get` returned is doing now. On Kubernetes this asks the planner."""
@@ -118,11 +119,11 @@ class Gateway:
             filters, minimal=minimal, page_size=page_size, page_token=page_token
         )
 
-    def cancel(self, task_id: str, *, owner: str | None) -> bool:
-        """Ask a task to stop. One that has ended stays as it is. False if there is no such task."""
-        exists = self._queue.cancel(task_id, owner)
+    def cancel(self, task_id: str, *, scope: Scope | None) -> str | None:
+        """Ask a task to stop, unless it has ended. Returns its team, or None if it is unknown."""
+        team = self._queue.cancel(task_id, scope)
         self._dispatcher.wake()
-        return exists
+        return team
 
     def why_not_ready(self) -> str:
         """Why this replica cannot serve, or "". It can without the planner: tasks then queue."""

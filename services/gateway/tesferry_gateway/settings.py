@@ -1,6 +1,7 @@
 """The `Gateway` section of the config, with its defaults filled in."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +17,7 @@ DATABASE_VARIABLE = "TESFERRY_DATABASE"
 class Settings:
     database: str = field(repr=False)
     max_active: int
+    max_active_by_team: Mapping[str, int]
     max_queued_tasks: int
     max_queued_bytes: int
     retention: timedelta
@@ -33,6 +35,7 @@ class Settings:
         return cls(
             database=os.environ.get(DATABASE_VARIABLE) or section.database or default_database,
             max_active=section.max_active or 200,
+            max_active_by_team={t.name: t.max_active for t in config.teams if t.max_active},
             max_queued_tasks=section.max_queued_tasks or 100_000,
             max_queued_bytes=(section.max_queued_mib or 4096) * limits.MIB,
             retention=section.retention.ToTimedelta() or timedelta(days=30),

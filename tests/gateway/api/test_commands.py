@@ -60,7 +60,7 @@ def test_keys_are_made_listed_and_revoked_and_never_stored():
 @pytest.mark.parametrize(
     ("line", "code", "words"),
     [
-        ("keys create ada --team lab-a", 2, 'there is no team "lab-a"'),
+        ("keys create ada --team lab-a", 2, 'the config has no team "lab-a"'),
         ("keys create a/b", 2, "cannot name a key"),
         ("keys create ada --expires soon", 2, "such as 90d"),
         ("keys revoke nobody", 1, "tesferry keys list"),

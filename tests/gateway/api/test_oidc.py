@@ -138,3 +138,28 @@ def test_unsafe_issuer_settings_are_refused():
         "[1].Audience",
         "[2].Issuer",
     ]
+
+
+@pytest.mark.real
+def test_groups_give_teams_and_a_tag_chooses_among_them(serve, issuer):
+    settings = {"Issuer": issuer.url, "Audience": "tes", "GroupsClaim": "roles"}
+    other = {"Issuer": f"{issuer.url}/other", "Audience": "tes"}
+    teams = [{"Name": name, "OidcGroups": [f"/{name}"], "OidcIssuer": issuer.url} for name in "ab"]
+    teams.append({"Name": "c", "OidcGroups": ["/c"], "OidcIssuer": other["Issuer"]})
+    issuers = [settings | {"DefaultTeamGroups": ["/ops"]}, other]
+    served = serve({"Teams": teams}, gateway={"Oidc": issuers}, runtime="sandbox")
+
+    def create(roles, choice=None):
+        """The new task's team, or the refusal's status."""
+        tes = Tes(served.url, issuer.token(roles=roles, groups=["/ops"]))
+        task = {"executors": [shell("true")], "tags": {"tesferry.team": choice} if choice else {}}
+        answer = tes.send("POST", "/tasks", json=task)
+        return tes.report(answer.json()["id"])["team"] if answer.status == 200 else answer.status
+
+    assert [create(["/a", "/x", {}]), create("/b"), create(["/ops"])] == ["a", "b", "default"]
+    choices = None, "b", "default", "c"
+    assert [create(["/a", "/b"], each) for each in choices] == [400, "b", 403, 403]
+    for roles in (None, [], ["/c"], ["a"], "/a /b", {"/a": True}):
+        assert status(served, issuer.token(roles=roles)) == 403
+    after_leaving_b = Tes(served.url, issuer.token(roles=["/a"]))
+    assert len(after_leaving_b.list()["tasks"]) == 1

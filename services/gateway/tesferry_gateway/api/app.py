@@ -16,8 +16,7 @@ from starlette.routing import BaseRoute, Route
 from tesferry_gateway.api.error_responses import no_such_route, wrong_method
 from tesferry_gateway.api.guard import Guard
 from tesferry_gateway.api.operations import TesOperations
-from tesferry_gateway.api.service_info import openapi_document
-from tesferry_gateway.api.views import Document
+from tesferry_gateway.api.service_info import ServiceInfo, openapi_document
 from tesferry_gateway.auth.caller import Caller
 from tesferry_gateway.gateway import Gateway
 from tesferry_gateway.web.pages import Pages
@@ -44,7 +43,7 @@ class _WithoutTeams(Collector):
 
 
 def create_app(
-    gateway: Gateway, service_info: Document, guard: Guard, draining: threading.Event
+    gateway: Gateway, service_info: ServiceInfo, guard: Guard, draining: threading.Event
 ) -> Starlette:
     """Once `draining` is set, it says that it is not ready, and goes on answering."""
 

@@ -176,7 +176,7 @@ components:
   responses:
     Invalid: {description: The request or the task breaks a rule. Nothing was done., content: *error}
     NoLogin: {description: "The key or token is missing, unknown, expired or revoked.", content: *error}
-    Forbidden: {description: The request came from another site's web page., content: *error}
+    Forbidden: {description: "The caller is not in the team, may not cancel the task, or is another site's web page.", content: *error}
     NotFound: {description: "There is no such task, or it is someone else's.", content: *error}
     Unavailable: {description: The database or an OIDC issuer is out of reach. Try again., content: *error}
   schemas:

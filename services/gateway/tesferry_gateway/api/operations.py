@@ -13,6 +13,7 @@ from tesferry import parse_task
 from tesferry.errors import quoted
 from tesferry_gateway.api import client_quirks, parameters
 from tesferry_gateway.api.reports import report_of
+from tesferry_gateway.api.service_info import ServiceInfo
 from tesferry_gateway.api.views import Document, View, in_view
 from tesferry_gateway.auth.caller import Caller
 from tesferry_gateway.gateway import Gateway
@@ -31,7 +32,7 @@ _OTHER_THREADS = 8
 class TesOperations:
     """A MINIMAL poll stays on the event loop. All that blocks, or may be large, runs in threads."""
 
-    def __init__(self, gateway: Gateway, service_info: Document) -> None:
+    def __init__(self, gateway: Gateway, service_info: ServiceInfo) -> None:
         self._gateway = gateway
         self._service_info = service_info
         self._bodies = parameters.BodyReader()
@@ -41,17 +42,21 @@ class TesOperations:
 
     async def get_service_info(self, request: Request, caller: Caller) -> Response:
         organization = {"name": "The operator of this gateway", "url": str(request.base_url)}
-        return JSONResponse(self._service_info | {"organization": organization})
+        info = self._service_info.for_teams(caller.teams)
+        return JSONResponse(info | {"organization": organization})
 
     async def get_older_service_info(self, request: Request, caller: Caller) -> Response:
         if client_quirks.needs_older_service_info(request):
-            return JSONResponse(client_quirks.older_service_info(self._service_info))
+            info = self._service_info.for_teams(caller.teams)
+            return JSONResponse(client_quirks.older_service_info(info))
         return await self.get_service_info(request, caller)
 
     async def create_task(self, request: Request, caller: Caller) -> Response:
         def create() -> Response:
-            task_id = self._gateway.create(parse_task(body), owner=caller.name)
-            _audit("task created", task_id, request, caller)
+            task = parse_task(body)
+            team = caller.team_for(task)
+            task_id = self._gateway.create(task, owner=caller.name, team=team)
+            _audit("task created", task_id, team, request, caller)
             return JSONResponse({"id": task_id})
 
         async with self._bodies.json_body(request) as body:
@@ -66,15 +71,15 @@ class TesOperations:
             return JSONResponse(_document(found, view, request, caller))
 
         if view is View.MINIMAL:
-            return answer(await self._gateway.poll(task_id, owner=caller.reachable_owner))
+            return answer(await self._gateway.poll(task_id, scope=caller.readable))
         return await self._in_thread(
-            lambda: answer(self._gateway.get(task_id, owner=caller.reachable_owner))
+            lambda: answer(self._gateway.get(task_id, scope=caller.readable))
         )
 
     async def list_tasks(self, request: Request, caller: Caller) -> Response:
         """Never rate-limited: Sprocket polls by listing, and fails all of its tasks at a 429."""
         view, size = parameters.view_of(request), parameters.page_size_of(request)
-        filters = parameters.filters_of(request, caller.reachable_owner)
+        filters = parameters.filters_of(request, caller.readable)
         token = request.query_params.get("page_token", "")
 
         def answer() -> Response:
@@ -91,10 +96,12 @@ class TesOperations:
         task_id = request.path_params["id"]
 
         def cancel() -> Response:
-            if not self._gateway.cancel(task_id, owner=caller.reachable_owner):
-                raise _no_such_task(task_id)
-            _audit("task cancel requested", task_id, request, caller)
-            return JSONResponse({})
+            if team := self._gateway.cancel(task_id, scope=caller.cancelable):
+                _audit("task cancel requested", task_id, team, request, caller)
+                return JSONResponse({})
+            if self._gateway.get(task_id, scope=caller.readable):
+                raise HTTPException(403, "the task is another member's. Ask them, or an admin.")
+            raise _no_such_task(task_id)
 
         return await self._in_thread(cancel)
 
@@ -105,10 +112,10 @@ class TesOperations:
         """`raw_output` leaves the URLs in executors' output whole, if the caller is the owner."""
 
         def read() -> Document:
-            found = self._gateway.get(task_id, owner=caller.reachable_owner)
+            found = self._gateway.get(task_id, scope=caller.readable)
             if found is None:
                 raise _no_such_task(task_id)
-            is_raw = raw_output and found.owner == caller.name
+            is_raw = raw_output and caller.owns(found)
             return report_of(found, self._gateway.progress(found), raw_output=is_raw)
 
         return await asyncio.wrap_future(self._report_threads.submit(read))
@@ -118,7 +125,7 @@ class TesOperations:
 
 
 def _document(found: StoredTask, view: View, request: Request, caller: Caller) -> Document:
-    document = in_view(found.task, view, for_owner=found.owner == caller.name)
+    document = in_view(found.task, view, for_owner=caller.owns(found))
     return client_quirks.adapt_task(request, document)
 
 
@@ -127,6 +134,7 @@ def _no_such_task(task_id: str) -> HTTPException:
     return HTTPException(404, f"you have no task {quoted(task_id)}. Check the id and the key.")
 
 
-def _audit(event: str, task_id: str, request: Request, caller: Caller) -> None:
+def _audit(event: str, task_id: str, team: str, request: Request, caller: Caller) -> None:
     address = request.client.host if request.client else ""
-    log.info(event, task_id=task_id, caller=caller.name, key_id=caller.key_id, address=address)
+    who = {"caller": caller.name, "key_id": caller.key_id, "address": address}
+    log.info(event, task_id=task_id, team=team, **who)

@@ -12,6 +12,7 @@ from tesferry import limits
 from tesferry.v1.task_pb2 import State
 from tesferry_gateway.api.views import View
 from tesferry_gateway.tasks.history import Filters
+from tesferry_gateway.tasks.scope import Scope
 
 _DEFAULT_PAGE_SIZE = 256
 _LARGEST_PAGE_SIZE = 2047
@@ -34,7 +35,7 @@ def page_size_of(request: Request) -> int:
     return int(text)
 
 
-def filters_of(request: Request, owner: str | None) -> Filters:
+def filters_of(request: Request, scope: Scope | None) -> Filters:
     query = request.query_params
     state, states = query.get("state"), State.keys()
     if state and state not in states:
@@ -43,7 +44,7 @@ def filters_of(request: Request, owner: str | None) -> Filters:
     if any(values[len(keys) :]):
         raise HTTPException(400, "tag_value: has no tag_key at its position. Give one for each.")
     return Filters(
-        owner,
+        scope,
         name_prefix=query.get("name_prefix", ""),
         state=State.Value(state) if state else None,
         tags=list(zip_longest(keys, values[: len(keys)], fillvalue="")),

@@ -9,11 +9,11 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import insert, or_, select, update
 
+from tesferry import teams
 from tesferry.errors import InvalidError, TesferryError, quoted
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import keys
-from tesferry_gateway.gateway import DEFAULT_TEAM
 
 PREFIX = "tfk_"
 # How long a gateway may rely on what it last read of a key.
@@ -24,7 +24,7 @@ _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 
 @dataclass(frozen=True)
 class Key:
-    """All that is known of a key. Keys of one `name` share their tasks."""
+    """All that is known of a key. Keys of one `name` and `team` share their tasks."""
 
     id: str
     name: str
@@ -53,7 +53,7 @@ class KeyStore:
         self,
         name: str,
         *,
-        team: str = DEFAULT_TEAM,
+        team: str = teams.DEFAULT,
         admin: bool = False,
         lifetime: timedelta | None = None,
     ) -> tuple[Key, str]:
@@ -62,12 +62,6 @@ class KeyStore:
             raise InvalidError(
                 Reason.REASON_INVALID_REQUEST,
                 f"{quoted(name)} cannot name a key. Use up to 128 letters, digits and . @ + - _",
-            )
-        if team != DEFAULT_TEAM:
-            raise InvalidError(
-                Reason.REASON_INVALID_REQUEST,
-                f"there is no team {quoted(team)}. All tasks share the configured credentials, "
-                f"so the only team is {DEFAULT_TEAM}. Leave out --team.",
             )
         now = datetime.now(UTC)
         expires_at = now + lifetime if lifetime else None

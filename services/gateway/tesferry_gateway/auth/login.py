@@ -3,37 +3,35 @@
 import asyncio
 import base64
 import time
-from collections.abc import Iterable
 
-from tesferry.v1.config_pb2 import OidcIssuer
+from tesferry.v1.config_pb2 import Config
 from tesferry_gateway.auth import keys
 from tesferry_gateway.auth.caller import Caller, LoginError
 from tesferry_gateway.auth.keys import Key, KeyStore
+from tesferry_gateway.auth.membership import Membership
 from tesferry_gateway.auth.oidc import OidcLogin
-from tesferry_gateway.gateway import DEFAULT_TEAM
 
 
 class Login:
     """Accepts a key or an OIDC token, each as a Bearer token or as a Basic password."""
 
-    def __init__(self, store: KeyStore, issuers: Iterable[OidcIssuer]) -> None:
+    def __init__(self, store: KeyStore, config: Config) -> None:
         self._store = store
-        self._oidc = OidcLogin(issuers)
+        self._oidc = OidcLogin(config.gateway.oidc)
+        self._membership = Membership(config)
         self._recent_reads: dict[str, tuple[float, asyncio.Future[Key | None]]] = {}
 
     async def caller(self, authorization: str) -> Caller:
-        """Raises LoginError, or ServiceError if it cannot tell."""
+        """Raises LoginError or NoTeamError, or ServiceError if it cannot tell."""
         secret = _secret_in(authorization)
         if secret.count(".") == 2:
-            return await self._oidc.caller(secret)
+            return self._membership.of_token(await self._oidc.identity(secret))
         key = await self._find(keys.hash_of(secret)) if secret.startswith(keys.PREFIX) else None
         if key is None:
             raise LoginError("the key is not known here. Check it, or ask the operator for one.")
         if (status := key.status) != "active":
             raise LoginError(f"the key {key.id} is {status}. Ask the operator for a new one.")
-        if key.team != DEFAULT_TEAM:  # Running it with the operator's credentials would be wrong.
-            raise LoginError(f"the key {key.id} is of a team that this gateway does not have.")
-        return Caller(f"key:{key.name}", is_admin=key.admin, key_id=key.id)
+        return self._membership.of_key(key)
 
     async def _find(self, key_hash: str) -> Key | None:
         """A burst of requests shares one read. Only keys that exist are remembered."""

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterable
 from http.client import HTTPException as HttpClientError
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import jwt
@@ -20,7 +20,7 @@ from tesferry.errors import ServiceError, quoted
 from tesferry.storage import urls
 from tesferry.v1.config_pb2 import OidcIssuer
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_gateway.auth.caller import Caller, LoginError
+from tesferry_gateway.auth.caller import LoginError
 
 log = structlog.get_logger()
 
@@ -36,6 +36,14 @@ _CAUSES: dict[type[Exception], str] = {
     jwt.InvalidAudienceError: "is meant for another audience. Ask the issuer for this gateway's",
     jwt.MissingRequiredClaimError: "lacks one of the claims sub, aud and exp",
 }
+
+
+class Identity(NamedTuple):
+    """What a valid token says of its bearer."""
+
+    issuer: OidcIssuer
+    subject: str
+    groups: frozenset[str]
 
 
 class OidcLogin:
@@ -55,7 +63,7 @@ class OidcLogin:
             self._issuers[settings.issuer] = settings, _SigningKeys(settings)
         findings.check()
 
-    async def caller(self, token: str) -> Caller:
+    async def identity(self, token: str) -> Identity:
         try:
             unverified = jwt.decode_complete(token, options={"verify_signature": False})
             issuer = unverified["payload"].get("iss")
@@ -73,7 +81,13 @@ class OidcLogin:
         subject = claims["sub"]
         if not (0 < len(subject) <= _LONGEST_SUBJECT and subject.isprintable()):
             raise LoginError(f"the token's sub must be 1 to {_LONGEST_SUBJECT} characters of text.")
-        return Caller(f"oidc:{issuer}#{subject}", is_admin=subject in settings.admin_subjects)
+        listed = claims.get(groups_claim(settings))
+        groups = listed if isinstance(listed, list) else [listed]  # AD FS sends a sole one as text.
+        return Identity(settings, subject, frozenset(g for g in groups if isinstance(g, str)))
+
+
+def groups_claim(issuer: OidcIssuer) -> str:
+    return issuer.groups_claim or "groups"
 
 
 class _SigningKeys:

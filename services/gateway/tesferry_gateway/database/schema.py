@@ -62,7 +62,8 @@ tasks = Table(
     Column("ended_at", UtcTime),
     Column("changed_at", UtcTime, nullable=False, default=_now, onupdate=_now),  # Its state did.
     Index("tasks_by_id", "id", unique=True),
-    Index("tasks_by_owner", "owner", "number"),
+    Index("tasks_by_owner", "owner", "team", "number"),
+    Index("tasks_by_team", "team", "number"),
     Index("tasks_by_state", "state", "number"),
     Index("tasks_by_end", "ended_at"),
     sqlite_autoincrement=True,
@@ -87,6 +88,7 @@ tags = Table(
 queue = Table(
     "queue",
     metadata,
+    Column("team", Text, primary_key=True),
     Column("owner", Text, primary_key=True),
     _task_number(),
     Column("size", BigInteger, nullable=False),
@@ -95,10 +97,11 @@ queue = Table(
     Index("queue_by_task", "task_number"),
 )
 
-# Each owner's totals in `queue`. Whoever changes an owner's queue locks this row first.
+# Each owner's totals in a team's `queue`. Whoever changes that queue locks this row first.
 owners = Table(
     "owners",
     metadata,
+    Column("team", Text, primary_key=True),
     Column("owner", Text, primary_key=True),
     Column("queued_tasks", Integer, nullable=False),
     Column("queued_bytes", BigInteger, nullable=False),

@@ -57,9 +57,9 @@ class ClusterBackend:
         for attempt in attempts:
             step = self._next_step(attempt, feed)
             if step == self.submit:  # One at a time for each owner, which keeps their order.
-                if attempt.owner in submitting:
+                if (attempt.team, attempt.owner) in submitting:
                     continue
-                submitting.add(attempt.owner)
+                submitting.add((attempt.team, attempt.owner))
             job = self.jobs.running.get(attempt.id)
             if job and job.step == self.submit and attempt.is_canceling:
                 job.cancel.cancel()
@@ -125,7 +125,7 @@ class ClusterBackend:
         with self._attempts.sending(attempt):
             refusal = None
             try:
-                status = self._client.submit(task, cancel=cancel)
+                status = self._client.submit(task, cancel=cancel, team=attempt.team)
             except CanceledError:
                 raise
             except TesferryError as error:

@@ -75,7 +75,7 @@ class Jobs:
 
 
 def _run(step: Step, attempt: Attempt, cancel: CancelToken) -> bool:
-    with structlog.contextvars.bound_contextvars(task_id=attempt.id):
+    with structlog.contextvars.bound_contextvars(task_id=attempt.id, team=attempt.team):
         try:
             step(attempt, cancel)
         except (SupersededError, CanceledError):

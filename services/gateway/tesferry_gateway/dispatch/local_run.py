@@ -57,7 +57,13 @@ class LocalRun(Observer):
         self._waiting = ""
         workspace = str(settings.work_dir / attempt.id)
         self._worker = Worker(
-            client, self._task, workspace, observer=self, checkpoints=self, cancel=cancel
+            client,
+            self._task,
+            workspace,
+            observer=self,
+            checkpoints=self,
+            cancel=cancel,
+            team=attempt.team,
         )
 
     def run_to_end(self) -> bool:

@@ -22,6 +22,7 @@ _ATTEMPTS = (
         attempts.c.id,
         attempts.c.task_number,
         attempts.c.ordinal,
+        tasks.c.team,
         tasks.c.owner,
         tasks.c.state,
         attempts.c.cores,
@@ -46,6 +47,7 @@ class Attempt:
     id: str
     task_number: int
     ordinal: int
+    team: str
     owner: str
     state: str
     cores: int
@@ -152,10 +154,8 @@ class Attempts:
             _store_log(connection, attempt, earlier, result)
             task = update(tasks).where(tasks.c.number == attempt.task_number)
             task = task.values(state=State.Name(state), ended_at=now)
-            team, created = connection.execute(
-                task.returning(tasks.c.team, tasks.c.created_at)
-            ).one()
-        metrics.ended_tasks.count(team, state, result.trace, (created, now), interruption)
+            created = connection.execute(task.returning(tasks.c.created_at)).scalar_one()
+        metrics.ended_tasks.count(attempt.team, state, result.trace, (created, now), interruption)
         log.info("task ended", state=State.Name(state))
         metrics.ended_attempts.labels(State.Name(state).lower()).inc()
 

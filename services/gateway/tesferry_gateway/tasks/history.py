@@ -16,6 +16,7 @@ from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, logs, requests, tags, tasks
+from tesferry_gateway.tasks.scope import Scope
 from tesferry_worker.checkpoints import restore
 from tesferry_worker.task_log import timestamp
 
@@ -47,9 +48,9 @@ class StoredTask:
 
 @dataclass(frozen=True)
 class Filters:
-    """What a listed task must match. An `owner` of None is anyone, and a tag value of "" is any."""
+    """What a listed task must match. A `scope` of None is all, and a tag value of "" is any."""
 
-    owner: str | None
+    scope: Scope | None
     name_prefix: str = ""
     state: State.ValueType | None = None
     tags: Sequence[tuple[str, str]] = ()
@@ -67,11 +68,11 @@ class History:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def get(self, task_id: str, *, owner: str | None) -> StoredTask | None:
-        """The whole task, or None if it is unknown or not this owner's. An owner of None is any."""
+    def get(self, task_id: str, *, scope: Scope | None) -> StoredTask | None:
+        """The whole task, or None if it is unknown or out of scope. A scope of None is all."""
         if not could_be_id(task_id):
             return None
-        query = _WHOLE_TASKS.where(tasks.c.id == task_id, *_conditions(Filters(owner)))
+        query = _WHOLE_TASKS.where(tasks.c.id == task_id, *_conditions(Filters(scope)))
         with self._database.read() as connection:
             row = connection.execute(query).first()
         return _whole(row) if row else None
@@ -123,8 +124,8 @@ def tag_digest(key: str, value: str = "") -> bytes:
 
 def _conditions(filters: Filters) -> list[ColumnElement[bool]]:
     conditions = []
-    if filters.owner is not None:
-        conditions.append(tasks.c.owner == filters.owner)
+    if filters.scope:
+        conditions.append(filters.scope.condition())
     if filters.state is not None:
         conditions.append(tasks.c.state == State.Name(filters.state))
     if prefix := filters.name_prefix.encode(errors="surrogatepass"):

@@ -1,5 +1,6 @@
 """What a task that has not ended is doing, or waiting for."""
 
+import math
 from dataclasses import dataclass
 
 from sqlalchemy import func, select
@@ -35,9 +36,14 @@ def why_queued(database: Database, settings: Settings, capacity: Capacity, task_
         if row is None:
             return ""
         active, cores, memory_gb = connection.execute(usage).one()
-        is_ahead = queue.c.owner == row.owner, queue.c.task_number < row.task_number
+        of_team = usage.join_from(attempts, tasks).where(tasks.c.team == row.team)
+        active_in_team = connection.execute(of_team).scalar_one()
+        is_own = (queue.c.team == row.team) & (queue.c.owner == row.owner)
+        is_ahead = is_own, queue.c.task_number < row.task_number
         ahead = connection.scalar(select(func.count()).where(*is_ahead))
-    if active >= settings.max_active:
+    if active_in_team >= settings.max_active_by_team.get(row.team, math.inf):
+        cause = f"The team {row.team} has as many tasks active as its MaxActive allows."
+    elif active >= settings.max_active:
         cause = f"As many tasks are active as Gateway.MaxActive allows, which is {active}."
     elif not capacity.holds(cores + row.cores, 0):
         cause = f"It needs {row.cores} of the {capacity.cores:g} cores, and others hold {cores}."

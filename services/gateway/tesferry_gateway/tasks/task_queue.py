@@ -1,11 +1,13 @@
 """The queue: adding tasks, canceling them, and choosing which to hand on next."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Table, delete, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tesferry import TesferryError, limits
@@ -18,6 +20,7 @@ from tesferry_gateway.database.schema import attempts, owners, queue, requests, 
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, add_attempt
 from tesferry_gateway.tasks.history import could_be_id, tag_digest
+from tesferry_gateway.tasks.scope import Scope
 
 _NEVER = datetime.fromtimestamp(0, UTC)
 # Sums of sizes such as 0.1 GB are not exact.
@@ -39,13 +42,23 @@ class Capacity:
         return cores <= self.cores and memory_gb <= self.memory_gb + _ROUNDING_GB
 
 
+class _Member(NamedTuple):
+    """An owner in one team, who has a queue of their own there."""
+
+    team: str
+    owner: str
+
+    def rows_of(self, table: Table) -> ColumnElement[bool]:
+        return (table.c.team == self.team) & (table.c.owner == self.owner)
+
+
 class TaskQueue:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
         self._settings = settings
         row = sqlite.insert(owners) if database.file else postgresql.insert(owners)
         self._add_to_totals = row.on_conflict_do_update(
-            index_elements=[owners.c.owner],
+            index_elements=[owners.c.team, owners.c.owner],
             set_={
                 name: owners.c[name] + row.excluded[name]
                 for name in ("queued_tasks", "queued_bytes")
@@ -58,14 +71,9 @@ class TaskQueue:
         digests = {
             tag_digest(key, each) for key, value in task.tags.items() for each in ("", value)
         }
-        totals = {"owner": owner, "queued_tasks": 1, "queued_bytes": len(body), "served_at": _NEVER}
-        row = {
-            "id": task.id,
-            "owner": owner,
-            "team": team,
-            "name": task.name.encode(),
-            "state": "QUEUED",
-        }
+        member = {"team": team, "owner": owner}
+        totals = {**member, "queued_tasks": 1, "queued_bytes": len(body), "served_at": _NEVER}
+        row = {**member, "id": task.id, "name": task.name.encode(), "state": "QUEUED"}
         needs = {"size": len(body), "cores": resources.cpu_cores, "memory_gb": resources.ram_gb}
         with self._database.write() as connection:
             self._check_caps(*connection.execute(self._add_to_totals, totals).one())
@@ -74,43 +82,40 @@ class TaskQueue:
             )
             key = {"task_number": number}
             connection.execute(insert(requests), {**key, "body": body})
-            connection.execute(insert(queue), {**key, **needs, "owner": owner})
+            connection.execute(insert(queue), {**key, **needs, **member})
             if digests:
                 connection.execute(insert(tags), [{**key, "digest": each} for each in digests])
 
-    def cancel(self, task_id: str, owner: str | None) -> bool:
-        """End a queued task, or mark an active one CANCELING. False if there is no such task."""
+    def cancel(self, task_id: str, scope: Scope | None) -> str | None:
+        """End a queued task, or mark an active one CANCELING. Returns its team, if it is found."""
         if not could_be_id(task_id):
-            return False
+            return None
         with self._database.write() as connection:
             task = connection.execute(select(tasks).where(tasks.c.id == task_id)).first()
-            if task is None or owner not in (None, task.owner):
-                return False
+            if task is None or (scope and not scope.contains(task.owner, task.team)):
+                return None
             change = update(tasks).where(tasks.c.number == task.number, tasks.c.ended_at.is_(None))
-            if _remove(connection, task.owner, task.number):
+            if _remove(connection, _Member(task.team, task.owner), task.number):
                 now = datetime.now(UTC)
                 connection.execute(change.values(state="CANCELED", ended_at=now))
                 lifetime = task.created_at, now
                 metrics.ended_tasks.count(task.team, State.CANCELED, TaskTrace(), lifetime)
             else:
                 connection.execute(change.values(state="CANCELING"))
-        return True
+        return str(task.team)
 
     def hand_on(self, active: Sequence[Attempt], capacity: Capacity) -> Attempt | None:
         """Make the next task's first attempt, if there is room for it beside `active`.
 
-        The next task is the oldest of the owner who has the fewest active, and among those, of
-        the one who was served longest ago. No task overtakes it, so a large one never starves.
+        That is the oldest task of the next member. No task overtakes it, so a large one never
+        starves.
         """
         if len(active) >= self._settings.max_active:
             return None
         with self._database.read() as connection:
-            waiting = connection.execute(select(owners).where(owners.c.queued_tasks > 0)).all()
-            if not waiting:
+            if not (member := self._next_member(connection, active)):
                 return None
-            counts = Counter(attempt.owner for attempt in active)
-            owner = min(waiting, key=lambda row: (counts[row.owner], row.served_at)).owner
-            oldest = select(queue).where(queue.c.owner == owner).order_by(queue.c.task_number)
+            oldest = select(queue).where(member.rows_of(queue)).order_by(queue.c.task_number)
             head = connection.execute(oldest.limit(1)).first()
         if head is None:
             return None
@@ -121,9 +126,9 @@ class TaskQueue:
         ):
             return None
         with self._database.write() as connection:
-            if not _remove(connection, owner, head.task_number):
+            if not _remove(connection, member, head.task_number):
                 return None
-            served = update(owners).where(owners.c.owner == owner)
+            served = update(owners).where(member.rows_of(owners))
             connection.execute(served.values(served_at=datetime.now(UTC)))
             return add_attempt(connection, head.task_number, head.cores, head.memory_gb)
 
@@ -134,6 +139,29 @@ class TaskQueue:
         with self._database.read() as connection:
             row = connection.execute(select(queued, active)).one()
         return int(row[0]), int(row[1])
+
+    def _next_member(self, connection: Connection, active: Sequence[Attempt]) -> _Member | None:
+        """First a team below its limit, then an owner in it. Each is the one with the fewest
+        active tasks, and among those, the one that was served longest ago."""
+        of_team = Counter(attempt.team for attempt in active)
+        of_member = Counter((attempt.team, attempt.owner) for attempt in active)
+        waiting = [
+            row
+            for row in connection.execute(select(owners).where(owners.c.queued_tasks > 0)).all()
+            if of_team[row.team] < self._settings.max_active_by_team.get(row.team, math.inf)
+        ]
+        if not waiting:
+            return None
+        latest = select(owners.c.team, func.max(owners.c.served_at)).group_by(owners.c.team)
+        served_at = {row[0]: row[1] for row in connection.execute(latest)}
+        chosen = min(
+            waiting,
+            key=lambda row: (
+                (of_team[row.team], served_at[row.team]),
+                (of_member[row.team, row.owner], row.served_at),
+            ),
+        )
+        return _Member(chosen.team, chosen.owner)
 
     def _check_caps(self, queued_tasks: int, queued_bytes: int) -> None:
         settings = self._settings
@@ -151,9 +179,9 @@ class TaskQueue:
         )
 
 
-def _remove(connection: Connection, owner: str, task_number: int) -> bool:
+def _remove(connection: Connection, member: _Member, task_number: int) -> bool:
     """Take a task out of the queue. False if it is not there, because another has taken it."""
-    is_owner = owners.c.owner == owner
+    is_owner = member.rows_of(owners)
     connection.execute(select(owners.c.owner).where(is_owner).with_for_update())
     size = connection.scalar(
         delete(queue).where(queue.c.task_number == task_number).returning(queue.c.size)

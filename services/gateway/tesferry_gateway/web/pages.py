@@ -20,7 +20,7 @@ from tesferry_gateway.api.error_responses import error_response
 from tesferry_gateway.api.guard import Guard
 from tesferry_gateway.api.operations import TesOperations
 from tesferry_gateway.api.reports import heading_of
-from tesferry_gateway.auth.caller import Caller, LoginError
+from tesferry_gateway.auth.caller import Caller, LoginError, NoTeamError
 from tesferry_gateway.gateway import Gateway
 from tesferry_gateway.web import sessions
 from tesferry_gateway.web.rendering import page
@@ -55,7 +55,7 @@ class Pages:
     async def _list_tasks(self, request: Request) -> Response:
         caller, query = await self._caller(request), request.query_params
         key, _, value = query.get("tag", "").partition("=")
-        filters = parameters.filters_of(request, caller.reachable_owner)
+        filters = parameters.filters_of(request, caller.readable)
         filters = replace(filters, tags=[(key, value)] if key else [])
 
         def answer() -> Response:
@@ -94,7 +94,7 @@ class Pages:
         secret, target = form.get("key", "").strip(), form.get("next", "")
         try:
             await self._guard.admit(request, f"Bearer {secret}")
-        except LoginError as error:
+        except (LoginError, NoTeamError) as error:
             return page("sign_in.html", 403, next=target, problem=error.detail)
         response = _go_to(target)
         response.set_cookie(
@@ -139,7 +139,7 @@ def _route(method: str, path: str, handler: Callable[[Request], Awaitable[Respon
 async def _answer(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
     try:
         return await handler(request)
-    except LoginError:
+    except (LoginError, NoTeamError):
         url = request.url
         return page("sign_in.html", next=f"{url.path}?{url.query}".rstrip("?"), problem="")
     except Exception as error:

@@ -31,7 +31,8 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     op.create_index("tasks_by_id", "tasks", ["id"], unique=True)
-    op.create_index("tasks_by_owner", "tasks", ["owner", "number"])
+    op.create_index("tasks_by_owner", "tasks", ["owner", "team", "number"])
+    op.create_index("tasks_by_team", "tasks", ["team", "number"])
     op.create_index("tasks_by_state", "tasks", ["state", "number"])
     op.create_index("tasks_by_end", "tasks", ["ended_at"])
     for table in ("requests", "logs"):
@@ -39,7 +40,7 @@ def upgrade() -> None:
     op.create_table("tags", Column("digest", LargeBinary, primary_key=True), _task_number())
     op.create_table(
         "queue",
-        Column("owner", Text, primary_key=True),
+        *(Column(name, Text, primary_key=True) for name in ("team", "owner")),
         _task_number(),
         Column("size", BigInteger, nullable=False),
         Column("cores", Integer, nullable=False),
@@ -47,7 +48,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "owners",
-        Column("owner", Text, primary_key=True),
+        *(Column(name, Text, primary_key=True) for name in ("team", "owner")),
         Column("queued_tasks", Integer, nullable=False),
         Column("queued_bytes", BigInteger, nullable=False),
         Column("served_at", _TIME, nullable=False),
