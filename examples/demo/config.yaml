@@ -5,15 +5,17 @@ GenericS3:
     Key: demo
     Secret: demo
     Region: us-east-1
-    MountedRead: {Volume: reference, Prefix: genomes/}
+    MountedRead: {Volume: scripts, Prefix: scripts/}
     MountedWrite: {Volume: results, Prefix: results/, Timeout: 60s}
+Transfer:
+  Cache: {Directory: "$directory/cache", MaxGiB: 1}
 Kubernetes:
   Storage:
     WorkspaceVolume: workspace
     volumes:
       - {name: workspace, persistentVolumeClaim: {claimName: workspace}}
-      - {name: reference, persistentVolumeClaim: {claimName: reference}}
+      - {name: scripts, persistentVolumeClaim: {claimName: scripts}}
       - {name: results, persistentVolumeClaim: {claimName: results}}
     volumeMounts:
-      - {name: reference, mountPath: "$directory/reference", readOnly: true}
+      - {name: scripts, mountPath: "$directory/scripts", readOnly: true}
       - {name: results, mountPath: "$directory/results"}

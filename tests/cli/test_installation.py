@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,13 +20,13 @@ def call(*command, **options):
     return done
 
 
-def test_the_demo_waits_for_the_right_bytes(tmp_path):
+def test_the_demo_waits_for_the_right_bytes_and_shows_a_cache_hit(tmp_path):
     done = call(sys.executable, REPOSITORY / "examples/demo/demo.py", cwd=tmp_path)
-    assert "waiting for the bucket" in done.stderr
-    before, after = done.stdout.split("The driver exports")
+    before, first, second = done.stdout.split("tesferry tasks submit")
     assert "GC 00.0%" in before
-    assert "COMPLETE" in after
-    assert "GC 62.5%" in after
+    assert re.search(r"Waiting for the bucket.*COMPLETE.* miss .*GC 62.5%", first, re.DOTALL)
+    assert re.search(r"COMPLETE.* hit ", second, re.DOTALL)
+    assert (done.stderr, "{" in done.stdout) == ("", False)
 
 
 @pytest.fixture(scope="module")

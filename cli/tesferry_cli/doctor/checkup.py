@@ -11,7 +11,7 @@ from tesferry.files.rooted import Root
 from tesferry.storage import routes
 from tesferry.v1.config_pb2 import Config, GenericS3, PublishMode
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
-from tesferry_cli.doctor import access, cluster, expiry, gateway, probe, reading, writing
+from tesferry_cli.doctor import access, clouds, cluster, expiry, gateway, probe, reading, writing
 from tesferry_cli.doctor.report import Report, Section, Status
 from tesferry_planner.planning.plan import check_config
 from tesferry_transfer.engine import TransferEngine
@@ -55,6 +55,8 @@ class Checkup:
                 for write in self._rules.routes.writes:
                     self._check_write_mount(write, probing, wait)
                 self._check_shared_volume()
+        if "buckets" in parts:
+            clouds.check_clouds(self._report, self._config)
         if "cluster" in parts:
             cluster.check_cluster(Section(self._report, "Cluster"), self._config)
         # Many deployments have neither of these, so their absence is said only if they were named.
@@ -88,7 +90,7 @@ class Checkup:
 
     def _check_entries(self, buckets: Buckets) -> None:
         entries = [each for each in enumerate(self._config.generic_s3) if not each[1].disabled]
-        if not entries:
+        if not (entries or self._config.gcs or self._config.azure_blob):
             Section(self._report, "Buckets").skip(
                 "access", "the config has no GenericS3 entry.", "Add one for each bucket to check."
             )
