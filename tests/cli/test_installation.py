@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import shell, storage
+from tests.support.tes import Tes, gateway_process
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -72,9 +73,21 @@ def test_a_clean_install_runs_every_route(tesferry, late_mount, tmp_path, pip_en
             {"path": "/out/api", "url": bucket.url("direct")},
         ],
     }
-    arguments = tesferry.arguments("run", ["--runtime", "process"], task)
-    done = call(tmp_path / "venv/bin/tesferry", *arguments, cwd=tmp_path)
+    program, config = tmp_path / "venv/bin/tesferry", tmp_path / "gateway.json"
+    closed_port = {"Anonymous": True, "Endpoint": "http://127.0.0.1:1"}
+    config.write_text(json.dumps(tesferry.config | {"GCS": [closed_port]}))
+    key = call(program, "keys", "create", "ada", "--config", config, cwd=tmp_path).stdout.strip()
+    flags = "--config", config, "--runtime", "process"
+    with gateway_process(*flags, program=program, cwd=tmp_path) as gateway:
+        tes = Tes(gateway.url, key)
+        ended = tes.wait(tes.create(**task))
+        without_extra = tes.wait(
+            tes.create(inputs=[{"path": "/in", "url": "gs://lab/a"}], executors=[shell("true")])
+        )
+        for page in ("/ui/", "/ui/static/style.css", "/v1/openapi.json"):
+            assert tes.using(prefix="").send("GET", page).status == 200
 
-    assert json.loads(done.stdout)["state"] == "COMPLETE"
+    assert ended["state"] == "COMPLETE"
     assert bucket.get("results/out") == bucket.get("direct") == b"mounted api inline"
     assert (results / "out").read_text() == "mounted api inline"
+    assert "tesferry[gcs]" in " ".join(without_extra["logs"][0]["system_logs"])
