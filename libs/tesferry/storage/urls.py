@@ -11,6 +11,7 @@ from tesferry.v1.failure_pb2 import Reason
 
 SCHEMES = ("s3", "http", "https", "ftp", "file", "gs", "az", "drs")
 BUCKET_SCHEMES = ("s3", "gs", "az")
+LITERAL_SCHEMES = (*BUCKET_SCHEMES, "file")
 S3_BUCKET = re.compile(r"s3://[a-z0-9_][a-z0-9._-]{0,254}(?:/|\Z)", re.IGNORECASE | re.ASCII)
 AZURE_ACCOUNT = "[a-z0-9]{3,24}"
 AZURE_CONTAINER = "[a-z0-9$][a-z0-9-]{2,62}"
@@ -38,7 +39,6 @@ _BUCKETS = {
     ),
 }
 _DRS = re.compile(rf"(?i:drs)://(?:({DRS_PREFIX}):|({DRS_HOST})/)([^\x00-\x1f]+)")
-_LITERAL = (*BUCKET_SCHEMES, "file")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):(?=/)")
 _QUERY = re.compile(r"(?=[?#])")
 
@@ -103,9 +103,7 @@ def drs_object(url: str) -> DrsObject | None:
 
 def is_sas_url(url: str) -> bool:
     """Whether this is an HTTP URL with a shared access signature of Azure's."""
-    query = url.partition("#")[0].partition("?")[2]
-    names = {parameter.partition("=")[0] for parameter in query.split("&")}
-    return {"sv", "sig"} <= names and scheme(url) in ("http", "https")
+    return _has_sas(url) and scheme(url) in ("http", "https")
 
 
 def file_path(url: str) -> str:
@@ -118,7 +116,7 @@ def file_path(url: str) -> str:
 
 def child(url: str, name: str) -> str:
     """The URL of relative path `name` in the directory at `url`. A query is kept."""
-    if not name or scheme(url) in _LITERAL:
+    if not name or scheme(url) in LITERAL_SCHEMES:
         return paths.join(url, name)
     base, query = _split_query(url)
     return paths.join(base, quote(name, errors="surrogateescape")) + query
@@ -138,7 +136,7 @@ def names_directory(url: str) -> bool:
     kind = scheme(url)
     if kind in BUCKET_SCHEMES and not bucket_object(url).key:
         return True
-    return (url if kind in _LITERAL else _split_query(url)[0]).endswith("/")
+    return (url if kind in LITERAL_SCHEMES else _split_query(url)[0]).endswith("/")
 
 
 def redact(url: str) -> str:
@@ -147,7 +145,8 @@ def redact(url: str) -> str:
     if kind == "file":
         return url
     start, slashes, rest = url.partition("://") if kind else ("", "", url)
-    if kind in BUCKET_SCHEMES:
+    # A name in a bucket has no query, but people do paste Azure's signature after one.
+    if kind in BUCKET_SCHEMES and not _has_sas(url):
         bucket, slash, key = rest.partition("/")
         return f"{start}{slashes}{_without_user(bucket)}{slash}{key}"
     # An unescaped `/`, `?` or `#` in a password hides its `@` from a URL parser.
@@ -168,6 +167,11 @@ def is_local(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def _has_sas(url: str) -> bool:
+    query = url.partition("#")[0].partition("?")[2]
+    return {"sv", "sig"} <= {parameter.partition("=")[0] for parameter in query.split("&")}
 
 
 def _without_user(authority: str) -> str:

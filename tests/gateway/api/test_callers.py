@@ -112,6 +112,22 @@ def test_only_the_owner_sees_env_content_and_the_secrets_in_urls(full):
     assert ada.key not in str(full.log)
 
 
+def test_urls_of_every_scheme_are_redacted_within_text(full):
+    shown = {
+        "s3://key:SECRET@lab/a?b": "s3://REDACTED@lab/a?b",
+        "gs://key:SECRET@lab/a#1": "gs://REDACTED@lab/a#1",
+        "az://lab/data/a?sv=1&sig=SECRET": "az://lab/data/a?REDACTED",
+        "HTTPS://lab.test/a?sv=1&sig=SECRET": "HTTPS://lab.test/a?REDACTED",
+        "drs://ada:SECRET@lab.test/a?token=SECRET": "drs://REDACTED@lab.test/a?REDACTED",
+        "drs://dg.4503:a": "drs://dg.4503:a",
+        "--db=postgresql://ada:SECRET@lab.test/a": "--db=postgresql://REDACTED@lab.test/a",
+        "gs://lab/a,http://lab.test/?b=ftp://c&SECRET": "gs://lab/a,http://lab.test/?REDACTED",
+    }
+    task_id = full.caller("ada").create(description=" ".join(shown), **TASK)
+    description = full.caller("root", admin=True).get(task_id)["description"]
+    assert description.split() == list(shown.values())
+
+
 def test_a_web_page_cannot_submit_or_cancel(serve):
     tes = Tes(serve(no_auth=True).url)
     port = tes.url.rpartition(":")[2]

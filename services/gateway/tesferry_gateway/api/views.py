@@ -10,7 +10,13 @@ from tesferry.v1.task_pb2 import State, Task
 
 Document = dict[str, Any]
 
-_URL_IN_TEXT = re.compile(r"""(?:https?|ftp|s3)://[^\s"']+""", re.IGNORECASE)
+_SCHEME = "[a-z][a-z0-9]{0,15}://"
+# Any scheme, since commands also name databases. A literal name is not redacted, so it must end
+# where another URL starts, as in a list with commas.
+_URL_IN_TEXT = re.compile(
+    rf"""(?:{"|".join(urls.LITERAL_SCHEMES)})://(?:(?!{_SCHEME})[^\s"'])+|{_SCHEME}[^\s"']+""",
+    re.IGNORECASE,
+)
 
 
 class View(StrEnum):
