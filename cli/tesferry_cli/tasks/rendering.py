@@ -27,7 +27,7 @@ def report_lines(report: Document) -> Iterator[str]:
         "Task": report["id"],
         "Name": report["name"],
         "State": report["state"],
-        "Why": report["summary"],
+        "Summary": report["summary"],
         "Owner": f"{report['owner']}, team {report['team']}",
         "Created": f"{report['creation_time']}, {durations.between(report['creation_time'])} ago",
         "Tags": tags,
@@ -35,7 +35,7 @@ def report_lines(report: Document) -> Iterator[str]:
     yield from table([(f"{name}:", fact) for name, fact in facts.items() if fact])
     yield from _section("Timeline", table(list(map(_step_row, report["timeline"]))))
     for index, executor in enumerate(report["executors"]):
-        yield from _section(f"executors[{index}]", _executor_lines(executor))
+        yield from _section(f"executors[{index}]", _executor_lines(executor, report))
     yield from _section("Inputs", _file_lines(report["inputs"]))
     yield from _section("Outputs", _file_lines(report["outputs"]))
     yield from _section("System log", map(printable, report["system_logs"]))
@@ -51,12 +51,12 @@ def _step_row(step: Document) -> tuple[str, str]:
     return step["step"], took if step["end_time"] else f"{took} so far"
 
 
-def _executor_lines(executor: Document) -> Iterator[str]:
+def _executor_lines(executor: Document, report: Document) -> Iterator[str]:
     run, command = executor["run"], shlex.join(executor["command"])
     if len(command) > _SHOWN_CHARS:
         command = f"{command[:_SHOWN_CHARS]}…"
     if not run:
-        result = "not started"
+        result = "not run" if report["end_time"] else "not started"
     elif run["exit_code"] is None:
         result = "stopped" if run["end_time"] else "running"
     else:

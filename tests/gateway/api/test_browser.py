@@ -29,7 +29,7 @@ def page(chromium, served):
     problems = []
     with chromium.new_context(base_url=served.url) as context:
         page = context.new_page()
-        page.on("console", lambda line: problems.append(line.text))
+        page.on("console", lambda line: line.type == "verbose" or problems.append(line.text))
         page.on("pageerror", problems.append)
         page.on("request", lambda r: r.url.startswith(served.url) or problems.append(r.url))
         yield page

@@ -31,8 +31,8 @@ def test_a_failed_task_is_submitted_followed_and_explained(tes):
     cause = "executors[0]: exited with code 127. That code usually means that a command was not"
     assert (followed.returncode, printed) == (1, "fine")
     assert followed.stderr.splitlines()[-1].startswith(f"tesferry: EXECUTOR_ERROR: {cause}")
-    assert re.search(rf"^Why: +{re.escape(cause)}", shown, re.M)
-    assert re.findall(r"Result: +(.*)", shown) == ["exit code 127", "not started"]
+    assert re.search(rf"^Summary: +{re.escape(cause)}", shown, re.M)
+    assert re.findall(r"Result: +(.*)", shown) == ["exit code 127", "not run"]
     assert re.findall(r"\| (\d+)", shown) == [str(number) for number in range(13, 21)]
     assert "align\\nfake" in shown
     assert "\033" not in shown
