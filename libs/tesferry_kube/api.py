@@ -83,10 +83,12 @@ class Api:
     """One namespace of the cluster that KUBECONFIG names, else the Pod's own, else kubectl's.
 
     Every failure is a ClusterError. An outage is first waited out for `patience` seconds.
+    `team` is the one whose namespace it is, and is empty for `default`.
     """
 
-    def __init__(self, namespace: str, *, patience: float = 5) -> None:
+    def __init__(self, namespace: str, *, patience: float = 5, team: str = "") -> None:
         self.namespace = namespace
+        self.team = team
         self._patience = patience
         self._endpoint = find_endpoint()
         # When the server first answered after a silence. None during the silence.

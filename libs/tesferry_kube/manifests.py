@@ -195,6 +195,7 @@ class Manifests:
             metadata["annotations"], config_source = sidecar.config_in_pod(self._submission)
         else:
             config_source = sidecar.config_in_secret(self._task_id)
+        if worker_verifies(self._submission):
             access[TLS_DIRECTORY] = {"secret": {"secretName": self._section.client_tls_secret}}
         worker = {
             "args": ["pod", "work", "--namespace", namespace, self._task_id],
@@ -270,6 +271,12 @@ class Manifests:
     def _user(self) -> Object:
         user = self._section.run_as_user
         return {"runAsUser": user, "runAsGroup": user, "runAsNonRoot": bool(user)}
+
+
+def worker_verifies(submission: Submission) -> bool:
+    """Otherwise it hands its receipts to the controller, and its Pod needs no certificate."""
+    config = submission.config
+    return not (config.serves_team or config.kubernetes.layout == PodLayout.POD_LAYOUT_SINGLE)
 
 
 def launch_directory(index: int) -> str:

@@ -214,7 +214,13 @@ class Record:
         self._adopt(found)
 
     def _adopt(self, config_map: Object) -> None:
-        self._stored, self.head = config_map, head_format.read(config_map)
+        """A team's Pods can write their heads, and must not pass one off as another team's."""
+        head, name = head_format.read(config_map), config_map["metadata"]["name"]
+        if name != names.object_name("task", head.status.task_id):
+            message = f"ConfigMap {quoted(name)} was given another task's id. Delete it."
+            raise ClusterError(Reason.REASON_REJECTED, message)
+        head.status.team = self.api.team or head.status.team
+        self._stored, self.head = config_map, head
 
 
 def end(head: TaskHead, state: State.ValueType, cause: str = "") -> None:

@@ -30,6 +30,9 @@ def frozen_config(config: Config, plan: StoragePlan) -> bytes:
     for section in ("generic_s3", "gcs", "azure_blob", "drs"):
         getattr(frozen, section).extend(getattr(config, section))
     keys.remove(frozen)
+    if config.serves_team:  # The Pod's Secrets and role are the team's own.
+        frozen.serves_team, frozen.team_owns_environment = config.serves_team, True
+        frozen.transfer.ClearField("netrc_file")
     for store in frozen.generic_s3:
         store.ClearField("mounted_read")
         store.ClearField("mounted_write")
@@ -70,6 +73,8 @@ def store_access(config: Config) -> tuple[list[Object], dict[str, Object]]:
     }
     if given.netrc_secret:
         sources["/opt/home"] = _secret(given.netrc_secret, "")
+    if config.serves_team:  # A service account's role still applies, but never the node's.
+        variables["AWS_EC2_METADATA_DISABLED"] = "true"
     if given.ftp_hosts:
         variables["TESK_FTP_HOSTS"] = given.ftp_hosts
     if given.transfer_claim and (base := config.shared_volume.container_base_path):

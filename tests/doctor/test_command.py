@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.ferry import mounted_config
 from tests.support.processes import BIN, background, installed, wait_until
+from tests.support.teams import without_keys
 
 
 @pytest.fixture
@@ -30,6 +31,23 @@ def test_a_failed_check_exits_with_1_and_only_leaves_it_out(moto, saved):
     assert "FAIL  listing" in done.stdout
     assert "-> Create the bucket" in done.stdout
     assert installed("tesferry", "doctor", *flags, "--only", "cluster").returncode == 0
+
+
+def test_a_team_is_checked_with_its_own_entries_and_never_the_processs_keys(
+    moto, saved, monkeypatch
+):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "of-the-process")
+    entry = moto.new_bucket().entry()
+    listed = [
+        {"Name": "a", "GenericS3": [entry]},
+        {"Name": "b", "GenericS3": [without_keys(entry)]},
+    ]
+    flags = saved({"GenericS3": [moto.entry(Bucket="never-made")], "Teams": listed})
+    a, b = (installed("tesferry", "doctor", *flags, "--team", name) for name in "ab")
+    assert (a.returncode, b.returncode) == (0, 1)
+    assert "ok    listing" in a.stdout
+    assert "the team b has no keys" in b.stdout
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,15 @@ class ApiServer:
     """One namespace. `requests` lists what came over HTTP; the methods here are not counted.
 
     `quota` limits the number of objects by kind. `forbidden` holds (verb, kind) pairs. `intercept`
-    sees each Request first, and may block it or raise RefusedError.
+    sees each Request first, and may block it or raise RefusedError. A request to a namespace in
+    `neighbours` is left to that other server.
     """
 
     def __init__(self):
         self.requests = []
         self.quota = {}
         self.forbidden = set()
+        self.neighbours = {}
         self.intercept = lambda request: None
         self.changed = threading.Condition()
         self.port = 0
@@ -243,6 +245,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         api, url = self.server.api, urlsplit(self.path)
+        api = api.neighbours.get(url.path.partition("/namespaces/")[2].split("/")[0], api)
         query = dict(parse_qsl(url.query))
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         request = _request(self.command, url.path, query)

@@ -5,6 +5,7 @@ import sys
 
 import click
 
+from tesferry import teams
 from tesferry.process.logs import configure_logging
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
@@ -14,6 +15,7 @@ from tesferry_cli.signals import interrupt_on_signals
 
 @click.command()
 @options.config_option
+@options.team_option
 @click.option(
     "--only",
     type=click.Choice(["buckets", "mounts", "cluster", "certificates", "gateway"]),
@@ -38,6 +40,7 @@ from tesferry_cli.signals import interrupt_on_signals
 def doctor(
     context: click.Context,
     config: Config,
+    team: str,
     only: tuple[str, ...],
     probe: bool,
     wait: float | None,
@@ -67,7 +70,7 @@ def doctor(
         configure_logging(sys.stderr, logging.ERROR)
     report = Report()
     interrupt_on_signals()
-    Checkup(config, report).run(
+    Checkup(teams.config_for(config, team), report).run(
         only or PARTS,
         probing=probe,
         wait=wait,
@@ -75,6 +78,6 @@ def doctor(
         gateway_url=gateway,
     )
     if run_task:
-        check_task(Section(report, "Task"), config, remotes, wait)
+        check_task(Section(report, "Task"), config, team, remotes, wait)
     report.print_totals()
     context.exit(1 if report.has_failures else 0)

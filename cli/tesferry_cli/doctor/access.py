@@ -21,15 +21,15 @@ _REMEDIES = {
 }
 
 
-def check_credentials(section: Section, entry: GenericS3) -> bool:
+def check_credentials(section: Section, entry: GenericS3, guest: str) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
     is_planners_pod = "TESFERRY_IMAGE" in os.environ and KEYS_FILE_VARIABLE not in os.environ
     if is_planners_pod and not (entry.key or entry.anonymous):
         section.skip("credentials", "a planner is given none.", "Run this in the verifier's Pod.")
         return False
     with section.checking("credentials"):
-        if call_botocore(KeySource(entry, recheck_seconds=0).current):
-            found = "found in the config" if with_keys(entry).key else "found by boto3"
+        if call_botocore(KeySource(entry, 0, guest).current):
+            found = "found in the config" if with_keys(entry, guest).key else "found by boto3"
             section.ok("credentials", f"{found}{', and the role assumed' * bool(entry.role_arn)}.")
         else:
             section.ok("credentials", "none are used, since the entry is Anonymous.")

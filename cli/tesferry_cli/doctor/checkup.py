@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 
-from tesferry import Credentials
+from tesferry import Credentials, teams
 from tesferry.errors import StorageError, quoted
 from tesferry.files.rooted import Root
 from tesferry.storage import routes
@@ -102,7 +102,10 @@ class Checkup:
         if routes.s3_entry(self._config, entry.bucket) is not entry:
             section.skip("access", "an earlier entry's credentials apply.", "Merge the two.")
             return
-        if not access.check_credentials(section, entry):
+        if entry.shared_with_teams and self._config.serves_team:
+            section.skip("access", "it is the top level's.", "Run this without --team.")
+            return
+        if not access.check_credentials(section, entry, teams.guest(self._config)):
             return
         if not entry.bucket:
             section.skip("access", "it names no bucket.", "Add an entry for each bucket to check.")

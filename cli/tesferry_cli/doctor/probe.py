@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tesferry import IncompleteError, Publication, limits
+from tesferry import IncompleteError, Publication, limits, teams
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
 from tesferry.storage import routes
@@ -57,10 +57,9 @@ def check_export(
             if (seconds := _export_time(section, config, url, wait)) is not None:
                 _judge_timeout(section, seconds, timeout)
     finally:
-        entry = routes.s3_entry(config, route.bucket) or GenericS3()
         if not remove_from_mount(section, _REMOVED, root, name):
-            _remove_from_bucket(section, entry, bucket, key, wait=0)
-        elif _remove_from_bucket(section, entry, bucket, key, wait):
+            _remove_from_bucket(section, config, bucket, key, wait=0)
+        elif _remove_from_bucket(section, config, bucket, key, wait):
             section.ok(_REMOVED, "it is gone from the mount and from the bucket.")
 
 
@@ -106,7 +105,13 @@ def _export_time(section: Section, config: Config, url: str, wait: float) -> flo
         tempfile.TemporaryDirectory(prefix="tesferry-") as directory,
         connect(_for_probe(config), Remotes(), "planner", "transfer", "verifier") as client,
     ):
-        worker = Worker(client, new_attempt(task), f"{directory}/workspace", observer=probe)
+        worker = Worker(
+            client,
+            new_attempt(task),
+            f"{directory}/workspace",
+            observer=probe,
+            team=config.serves_team,
+        )
         plan = worker.plan()
         for route in plan.s3_write_mounts:
             route.timeout.FromTimedelta(timedelta(seconds=wait))
@@ -147,11 +152,13 @@ def _judge_timeout(section: Section, seconds: float, timeout: float) -> None:
 
 
 def _remove_from_bucket(
-    section: Section, entry: GenericS3, bucket: Bucket, key: str, wait: float
+    section: Section, config: Config, bucket: Bucket, key: str, wait: float
 ) -> bool:
     """Credentials that may only read leave the deletion to the driver, so wait for that."""
     if not _is_absent(bucket, key):
-        with suppress(BotoCoreError, ClientError), closing(SharedClient(entry, 0)) as client:
+        entry = routes.s3_entry(config, bucket.name) or GenericS3()
+        client = SharedClient(entry, 0, teams.guest(config))
+        with suppress(BotoCoreError, ClientError), closing(client):
             client.get().delete_object(Bucket=bucket.name, Key=key)
     deadline = time.monotonic() + wait
     while not _is_absent(bucket, key):

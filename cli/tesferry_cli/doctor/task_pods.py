@@ -59,7 +59,11 @@ class TaskPods:
             self._check_keys()
         with self._checking("certificate"):
             name = self._config.kubernetes.client_tls_secret
-            if pem := self._file(name, "tls.crt"):
+            pem = self._file(name, "tls.crt")
+            if pem and self._config.serves_team:
+                cause = f"Secret {quoted(name)} would let this team's Pods act for any team."
+                self._section.fail("certificate", cause, "Delete it from this namespace.")
+            elif pem:
                 check_expiry(self._section, f"Secret {quoted(name)}", pem)
 
     def _check_admission(self) -> None:

@@ -17,7 +17,9 @@ _SECONDS_TO_CANCEL = 60
 _REMEDY = "Mend the failures above. If there are none, see the events in the tasks' namespace."
 
 
-def check_task(section: Section, config: Config, remotes: Remotes, wait: float | None) -> None:
+def check_task(
+    section: Section, config: Config, team: str, remotes: Remotes, wait: float | None
+) -> None:
     """Its executor prints a staged input. It has the workers' image, so that no other is needed."""
     token, image = secrets.token_hex(6), config.kubernetes.worker_image
     task = Task(
@@ -29,7 +31,7 @@ def check_task(section: Section, config: Config, remotes: Remotes, wait: float |
     seconds, began = wait or _DEFAULT_SECONDS, time.monotonic()
     with section.checking("task"), connect(config, remotes, "planner") as client:
         require(WorkerImage=image)
-        client.submit(task)
+        client.submit(task, team=team)
         try:
             ended = _wait(client, task.id, seconds)
             _judge(section, ended or headline(client.status(task.id)), token, began)

@@ -1031,7 +1031,7 @@ class KubernetesConfig(_message.Message):
     """Where planners and workers find the verifier. Default `verifier.tesferry.svc:7443`."""
     client_tls_secret: _builtins.str
     """The Secret with `ca.crt`, `tls.crt` and `tls.key` that workers call the
-    verifier with. Default `tesferry-client-tls`.
+    verifier with. Default `tesferry-client-tls`. A team's Pods never get it.
     """
     default_disk_gb: _builtins.int
     """`{{.DiskGb}}` for a task that asks for no disk. Default 10."""

@@ -163,6 +163,10 @@ class PlannerServicer:
     def SubmitTeamTask(self, request_iterator, context):
         """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
         too. All teams share one set of ids, so the other calls need no team.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | Another team's task has this id | ALREADY_EXISTS | Choose another id |
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -83,6 +83,10 @@ class PlannerStub:
     SubmitTeamTask: _grpc.StreamUnaryMultiCallable[_planner_pb2.SubmitTeamTaskRequest, _planner_pb2.SubmitTeamTaskResponse]
     """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
     too. All teams share one set of ids, so the other calls need no team.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | Another team's task has this id | ALREADY_EXISTS | Choose another id |
     """
     ListTasks: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -196,6 +200,10 @@ class PlannerAsyncStub(PlannerStub):
     SubmitTeamTask: _aio.StreamUnaryMultiCallable[_planner_pb2.SubmitTeamTaskRequest, _planner_pb2.SubmitTeamTaskResponse]  # type: ignore[assignment]
     """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
     too. All teams share one set of ids, so the other calls need no team.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | Another team's task has this id | ALREADY_EXISTS | Choose another id |
     """
     ListTasks: _aio.UnaryUnaryMultiCallable[_planner_pb2.ListTasksRequest, _planner_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists the tasks that are not released, in no set order. It changes nothing.
@@ -330,6 +338,10 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_planner_pb2.SubmitTeamTaskResponse, _abc.Awaitable[_planner_pb2.SubmitTeamTaskResponse]]:
         """As `SubmitTask`, in one team's namespace, with the errors of `PlanTeamTask`
         too. All teams share one set of ids, so the other calls need no team.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | Another team's task has this id | ALREADY_EXISTS | Choose another id |
         """
 
     @_abc_1.abstractmethod

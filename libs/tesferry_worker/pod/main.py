@@ -9,13 +9,15 @@ from pathlib import Path
 import structlog
 
 from tesferry import CancelToken, Client, ClusterError, Credentials, TesferryError
+from tesferry.process.logs import bind_team
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Submission, TaskHead
 from tesferry.v1.task_pb2 import State
 from tesferry.v1.transfer_pb2 import CacheBinding
+from tesferry.v1.verifier_pb2 import VerifyRequest
 from tesferry_kube import live_reports, pods, sidecar
 from tesferry_kube.api import Api
-from tesferry_kube.manifests import TLS_DIRECTORY, Manifests
+from tesferry_kube.manifests import TLS_DIRECTORY, Manifests, worker_verifies
 from tesferry_kube.records import Record
 from tesferry_kube.single_pod import NO_REPLACEMENT
 from tesferry_worker import task_log
@@ -43,7 +45,8 @@ def run_worker(namespace: str, task_id: str, pod_name: str, *, is_init_container
         log.warning("leaving a later task of the same id alone")
         return NO_REPLACEMENT if is_init_container else 0
     submission = record.submission()
-    with _client(submission, verifies=not record.head.single_pod) as client:
+    bind_team(submission.plan.team)
+    with _client(submission) as client:
         process = _WorkerProcess(client, record, submission, pod_name)
         if not record.head.single_pod:
             return process.run_split()
@@ -58,6 +61,7 @@ class _WorkerProcess:
         self._record = record
         self._pod_name = pod
         self._plan = submission.plan
+        self._verifies = worker_verifies(submission)
         self._manifests = Manifests(submission)
         self._workspace = f"{submission.config.worker.work_dir}/{record.task_id}"
         self._task = task_log.new_attempt(submission.task)
@@ -72,10 +76,14 @@ class _WorkerProcess:
             if not writer.executors_begun:
                 runtime.remove_executors()
             worker = self._resume(writer, lost_worker)
+            proof = None
             with worker.attempt():
-                worker.run_remaining_phases(self._plan, runtime, is_placed=True)
+                if self._verifies:
+                    worker.run_remaining_phases(self._plan, runtime, is_placed=True)
+                else:
+                    proof = worker.run_until_published(self._plan, runtime, is_placed=True)
             runtime.remove_executors()
-            self._finish(worker, writer)
+            self._hand_over_or_finish(worker, writer, proof)
         runtime.remove_executors()
         self._remove_workspace_if_due()
         return 0
@@ -159,6 +167,11 @@ class _WorkerProcess:
                     "task again.",
                 )
             proof = worker.run_until_published(self._plan, runtime, is_placed=True)
+        self._hand_over_or_finish(worker, writer, proof)
+
+    def _hand_over_or_finish(
+        self, worker: Worker, writer: RecordWriter, proof: VerifyRequest | None
+    ) -> None:
         if proof is None:
             self._finish(worker, writer)
         else:
@@ -221,10 +234,10 @@ def _forget_workspace(head: TaskHead) -> None:
     head.has_workspace = False
 
 
-def _client(submission: Submission, *, verifies: bool) -> Client:
+def _client(submission: Submission) -> Client:
     section, tls = submission.config.kubernetes, Path(TLS_DIRECTORY)
     patience = section.start_timeout.ToTimedelta().total_seconds()
-    if not verifies:
+    if not worker_verifies(submission):
         return Client(transfer=sidecar.SOCKET, patience=patience)
     try:
         ca, certificate, key = (

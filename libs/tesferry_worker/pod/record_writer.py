@@ -131,6 +131,15 @@ class RecordWriter(LogObserver):
 
         self._save(checkpoint_of(self._task, self.trace), also=end)
 
+    def hand_over(self, proof: VerifyRequest) -> None:
+        """Store the receipts, and leave their verification to the planners."""
+        awaits_export = any(receipt.HasField("export") for receipt in proof.receipts)
+        is_needed = awaits_export or bool(proof.summary.failure_count)
+        self._save(
+            checkpoint_of(self._task, self.trace, proof),
+            also=lambda head: records.hand_over(head, needs_workspace=is_needed),
+        )
+
     def _save(self, checkpoint: Checkpoint, also: Callable[[TaskHead], None]) -> None:
         """`also` changes the head in the same write."""
         chunks, earlier = self.record.store(checkpoint), copy(self.record.head.checkpoint)
@@ -181,15 +190,6 @@ class SinglePodWriter(RecordWriter):
     def leave_for_worker_container(self) -> None:
         """The checkpoint from just before the executor, which alone has the cache's binds."""
         _STAGED_CHECKPOINT.write_bytes(self._latest.SerializeToString())
-
-    def hand_over(self, proof: VerifyRequest) -> None:
-        """Store the receipts, and leave their verification to the planners."""
-        awaits_export = any(receipt.HasField("export") for receipt in proof.receipts)
-        is_needed = awaits_export or bool(proof.summary.failure_count)
-        self._save(
-            checkpoint_of(self._task, self.trace, proof),
-            also=lambda head: records.hand_over(head, needs_workspace=is_needed),
-        )
 
 
 def needs_worker(head: TaskHead) -> bool:

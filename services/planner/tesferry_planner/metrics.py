@@ -23,9 +23,13 @@ TASKS = Counter(
 SWEEP_FAILURES = Counter(
     "tesferry_planner_sweep_failures", "Lists, watches and steps of the controller that failed."
 )
-IS_LEADER = Gauge("tesferry_planner_leader", "1 on the planner that runs the controller.")
+IS_LEADER = Gauge(
+    "tesferry_planner_leader", "1 on the planner that runs a team's controller.", ["team"]
+)
 WAITING_FOR_QUOTA = Gauge(
-    "tesferry_planner_tasks_waiting_for_quota", "Tasks that a quota held at the last sweep."
+    "tesferry_planner_tasks_waiting_for_quota",
+    "Tasks that a quota held at the last sweep.",
+    ["team"],
 )
 
 

@@ -8,7 +8,7 @@ import grpc
 import structlog
 
 from tesferry import teams
-from tesferry.errors import InvalidError, ServiceError
+from tesferry.errors import InvalidError
 from tesferry.process.cancellation import CancelToken
 from tesferry.process.logs import bind_team
 from tesferry.rpc import parts
@@ -42,6 +42,7 @@ from tesferry_planner import metrics
 from tesferry_planner.planning.plan import check_every_team, plan_task
 
 if TYPE_CHECKING:
+    from tesferry_planner.controller.namespaces import Namespaces
     from tesferry_planner.controller.submitted_tasks import Tasks
 
 log = structlog.get_logger()
@@ -61,19 +62,22 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         planner_pb2_grpc.add_PlannerServicer_to_server(self, server)
 
     def start_sweeping(self) -> None:
-        """Run the controller: for a planner that stays up, not one embedded in a command."""
-        self._tasks.start_controller()
+        """Run the controllers: for a planner that stays up, not one embedded in a command."""
+        self._namespaces.start_controllers()
 
     def close(self) -> None:
-        if "_tasks" in vars(self):
-            self._tasks.close()
+        if "_namespaces" in vars(self):
+            self._namespaces.close()
 
     @cached_property
-    def _tasks(self) -> "Tasks":
+    def _namespaces(self) -> "Namespaces":
         # Planning alone never pays for this import.
-        from tesferry_planner.controller.submitted_tasks import Tasks
+        from tesferry_planner.controller.namespaces import Namespaces
 
-        return Tasks(self._config)
+        return Namespaces(self._config)
+
+    def _holding(self, task_id: str) -> "Tasks":
+        return self._namespaces.holding(_bound(task_id))
 
     def Plan(
         self, request_iterator: Iterator[PlanRequest], context: grpc.ServicerContext
@@ -106,44 +110,45 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     ) -> SubmitTaskResponse:
         task = parts.merge(request_iterator).task
         _bound(task.id)
-        return SubmitTaskResponse(status=self._tasks.submit(task))
+        return SubmitTaskResponse(status=self._namespaces.submit(task, teams.DEFAULT))
 
     def SubmitTeamTask(
         self, request_iterator: Iterator[SubmitTeamTaskRequest], context: grpc.ServicerContext
     ) -> SubmitTeamTaskResponse:
-        raise ServiceError(Reason.REASON_NOT_CONFIGURED, "this planner has no team's namespace.")
+        request = parts.merge(request_iterator)
+        _bound(request.task.id)
+        return SubmitTeamTaskResponse(status=self._namespaces.submit(request.task, _team(request)))
 
     def ListTasks(
         self, request: ListTasksRequest, context: grpc.ServicerContext
     ) -> ListTasksResponse:
-        return self._tasks.page(request)
+        return self._namespaces.page(request)
 
     def GetTask(
         self, request: GetTaskRequest, context: grpc.ServicerContext
     ) -> Iterator[GetTaskResponse]:
-        _bound(request.task_id)
-        yield from parts.split(self._tasks.get(request, _cancel_of(context)))
+        yield from parts.split(self._holding(request.task_id).get(request, _cancel_of(context)))
 
     def WatchTask(
         self, request: WatchTaskRequest, context: grpc.ServicerContext
     ) -> Iterator[WatchTaskResponse]:
-        for status in self._tasks.watch(_bound(request.task_id), _cancel_of(context)):
+        for status in self._holding(request.task_id).watch(request.task_id, _cancel_of(context)):
             yield WatchTaskResponse(status=status)
 
     def WatchTasks(
         self, request: WatchTasksRequest, context: grpc.ServicerContext
     ) -> Iterator[WatchTasksResponse]:
-        yield from self._tasks.watch_all(request.id_prefix, _cancel_of(context))
+        yield from self._namespaces.watch_all(request.id_prefix, _cancel_of(context))
 
     def CancelTask(
         self, request: CancelTaskRequest, context: grpc.ServicerContext
     ) -> CancelTaskResponse:
-        return CancelTaskResponse(status=self._tasks.cancel(_bound(request.task_id)))
+        return CancelTaskResponse(status=self._holding(request.task_id).cancel(request.task_id))
 
     def ReleaseTask(
         self, request: ReleaseTaskRequest, context: grpc.ServicerContext
     ) -> ReleaseTaskResponse:
-        self._tasks.release(_bound(request.task_id), _cancel_of(context))
+        self._holding(request.task_id).release(request.task_id, _cancel_of(context))
         return ReleaseTaskResponse()
 
 

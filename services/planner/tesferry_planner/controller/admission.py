@@ -34,6 +34,7 @@ def submit(api: Api, task: Task, config: Config, feed: Feed | None) -> TaskStatu
     head, objects = submissions.first_objects(submission)
     secrets = [each for each in objects if each["kind"] == "Secret"]
     later = [each for each in objects if each["kind"] != "Secret"]
+    head.status.team = api.team
     head.status.create_time.GetCurrentTime()
     head.demand = demand_of(later)
     if not _start_timeout_covers_queueing(config.kubernetes):

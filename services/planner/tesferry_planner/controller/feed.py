@@ -1,8 +1,8 @@
 """Every task's record, from one watch, for any number of readers."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from tesferry import limits
 from tesferry.errors import ClusterError, TesferryError
@@ -62,53 +62,8 @@ class Feed:
                 changed.wait(_HEARTBEAT_SECONDS)
                 changed.clear()
 
-    def follow_all(self, id_prefix: str, cancel: CancelToken) -> Iterator[WatchTasksResponse]:
-        """A slow reader costs one name for each task, however often they change."""
-        self._require_list()
-        changed, lock = threading.Event(), threading.Lock()
-        pending: dict[str, str] = {}
-        sent: dict[str, TaskStatus] = {}
-
-        def note(record: Record) -> None:
-            if record.task_id.startswith(id_prefix):
-                with lock:
-                    pending[record.name] = record.task_id
-                changed.set()
-
-        with self.listening(note), cancel.on_cancel(changed.set):
-            for record in self.heads.all():
-                note(record)
-            is_snapshot = True
-            while True:
-                changed.clear()
-                cancel.check()
-                with lock:
-                    batch, pending = pending, {}
-                responses = self._responses(batch, sent)
-                responses[0].snapshot_start = responses[-1].snapshot_end = is_snapshot
-                yield from responses
-                is_snapshot = False
-                changed.wait(_HEARTBEAT_SECONDS)
-
-    def _responses(
-        self, batch: dict[str, str], sent: dict[str, TaskStatus]
-    ) -> list[WatchTasksResponse]:
-        responses, size = [WatchTasksResponse()], 0
-        for name, task_id in batch.items():
-            if size > limits.MIB:
-                responses.append(WatchTasksResponse())
-                size = 0
-            if not (record := self.heads.get(name)):
-                if sent.pop(name, None) is not None:
-                    responses[-1].released_ids.append(task_id)
-                    size += len(task_id)
-            elif sent.get(name) != (status := record.head.status):
-                sent[name] = status
-                responses[-1].statuses.append(status)
-                size += status.ByteSize()
-        return responses
-
-    def _require_list(self) -> None:
+    def require_list(self) -> None:
+        """Raises ClusterError unless `heads` has every task within a few seconds."""
         self.heads.settled.wait(_FIRST_LIST_SECONDS)
         if not self.heads.is_listed:
             if isinstance(error := self.heads.last_error, TesferryError):
@@ -124,6 +79,57 @@ class Feed:
         if record := new or old:
             for listener in self._listeners:
                 listener(record)
+
+
+def follow_all(
+    feeds: Sequence[Feed], id_prefix: str, cancel: CancelToken
+) -> Iterator[WatchTasksResponse]:
+    """A slow reader costs one name for each task, however often they change."""
+    changed, lock = threading.Event(), threading.Lock()
+    pending: dict[str, str] = {}
+    sent: dict[str, TaskStatus] = {}
+
+    def note(record: Record) -> None:
+        if record.task_id.startswith(id_prefix):
+            with lock:
+                pending[record.name] = record.task_id
+            changed.set()
+
+    with ExitStack() as stack, cancel.on_cancel(changed.set):
+        for feed in feeds:
+            stack.enter_context(feed.listening(note))
+            for record in feed.heads.all():
+                note(record)
+        is_snapshot = True
+        while True:
+            changed.clear()
+            cancel.check()
+            with lock:
+                batch, pending = pending, {}
+            responses = _responses(feeds, batch, sent)
+            responses[0].snapshot_start = responses[-1].snapshot_end = is_snapshot
+            yield from responses
+            is_snapshot = False
+            changed.wait(_HEARTBEAT_SECONDS)
+
+
+def _responses(
+    feeds: Sequence[Feed], batch: dict[str, str], sent: dict[str, TaskStatus]
+) -> list[WatchTasksResponse]:
+    responses, size = [WatchTasksResponse()], 0
+    for name, task_id in batch.items():
+        if size > limits.MIB:
+            responses.append(WatchTasksResponse())
+            size = 0
+        if not (record := next(filter(None, (feed.heads.get(name) for feed in feeds)), None)):
+            if sent.pop(name, None) is not None:
+                responses[-1].released_ids.append(task_id)
+                size += len(task_id)
+        elif sent.get(name) != (status := record.head.status):
+            sent[name] = status
+            responses[-1].statuses.append(status)
+            size += status.ByteSize()
+    return responses
 
 
 def _line(record: Record) -> str:

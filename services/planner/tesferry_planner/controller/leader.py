@@ -4,10 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from copy import copy
 
 import structlog
 
+from tesferry import teams
 from tesferry.errors import CanceledError, ClusterError
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.config_pb2 import KubernetesConfig
@@ -35,6 +37,7 @@ _NO_LEASE_TO_BE_HAD = (Reason.REASON_ACCESS_DENIED, Reason.REASON_NO_SPACE)
 def stand_for_election(api: Api, feed: Feed, section: KubernetesConfig, stop: CancelToken) -> None:
     """Run a Controller whenever this planner has the Lease, until `stop`."""
     held, controller = lease.Lease(api), None
+    metrics.IS_LEADER.labels(api.team or teams.DEFAULT).set(0)
     pause = min(_RENEW_SECONDS, sweep_seconds(section))
     renewed, has_warned = -float("inf"), False
     with suppress(CanceledError):
@@ -69,6 +72,7 @@ class Controller:
 
     def __init__(self, api: Api, feed: Feed, section: KubernetesConfig) -> None:
         self._feed = feed
+        self._team = api.team or teams.DEFAULT
         self._sweep_seconds = sweep_seconds(section)
         self._stop = CancelToken()
         self._queue = WorkQueue()
@@ -84,7 +88,7 @@ class Controller:
             for cache in self._view.caches
         ]
         self._threads.append(start_thread(self._run))
-        metrics.IS_LEADER.set(1)
+        metrics.IS_LEADER.labels(self._team).set(1)
         log.info("leading")
 
     def close(self) -> None:
@@ -92,7 +96,7 @@ class Controller:
         self._queue.close()
         self._threads[-1].join()
         self._reconciler.close()
-        metrics.IS_LEADER.set(0)
+        metrics.IS_LEADER.labels(self._team).set(0)
         log.info("no longer leading")
 
     def _run(self) -> None:
@@ -130,7 +134,8 @@ class Controller:
 
     def _sweep(self) -> None:
         found = self._feed.heads.all()
-        metrics.WAITING_FOR_QUOTA.set(sum(record.head.waits_for_quota for record in found))
+        waiting = sum(record.head.waits_for_quota for record in found)
+        metrics.WAITING_FOR_QUOTA.labels(self._team).set(waiting)
         for record in sorted(found, key=lambda each: each.head.status.create_time.ToNanoseconds()):
             self._endings.observe(record)
             self._queue.add(record.name)
@@ -166,7 +171,9 @@ class Controller:
 
 
 def start_thread(target: Callable[..., None], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=arguments, name="controller", daemon=True)
+    """Its log lines name the same team as this thread's."""
+    run = copy_context().run
+    thread = threading.Thread(target=run, args=(target, *arguments), name="controller", daemon=True)
     thread.start()
     return thread
 

@@ -1,4 +1,4 @@
-"""Submitted tasks: the planner's Kubernetes calls, below gRPC."""
+"""One team's submitted tasks: the planner's Kubernetes calls, below gRPC."""
 
 import threading
 import time
@@ -19,11 +19,10 @@ from tesferry.v1.planner_pb2 import (
     Phase,
     TaskStatus,
     TaskTrace,
-    WatchTasksResponse,
 )
 from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
-from tesferry_kube import live_reports, pods, records
+from tesferry_kube import live_reports, names, pods, records
 from tesferry_kube.api import Api, tolerating
 from tesferry_kube.lease import Lease
 from tesferry_kube.records import Record
@@ -73,7 +72,7 @@ class Tasks:
     def start_controller(self) -> None:
         """Without a cluster there is nothing to control, and this does nothing."""
         with tolerating(Reason.REASON_NOT_CONFIGURED):
-            arguments = (self._api, self._feed, self._section, self._closed)
+            arguments = (self._api, self.feed, self._section, self._closed)
             self._election = leader.start_thread(leader.stand_for_election, *arguments)
             if self._section.storage.persistent_volume_templates:
                 leader.start_thread(self._keep_deleting_orphans)
@@ -81,6 +80,14 @@ class Tasks:
     def submit(self, task: Task) -> TaskStatus:
         self._require_permissions()
         return admission.submit(self._api, task, self._config, self._running_feed)
+
+    def has(self, task_id: str) -> bool:
+        return Record.find(self._api, task_id) is not None
+
+    def saw(self, task_id: str) -> bool:
+        """A guess at `has`, which costs no request."""
+        feed = self._running_feed
+        return bool(feed and feed.heads.get(names.object_name("task", task_id)))
 
     def page(self, request: ListTasksRequest) -> ListTasksResponse:
         response = ListTasksResponse(next_page_token=request.page_token)
@@ -122,9 +129,6 @@ class Tasks:
             if latest.has_ended:
                 return
 
-    def watch_all(self, id_prefix: str, cancel: CancelToken) -> Iterator[WatchTasksResponse]:
-        return self._feed.follow_all(id_prefix, cancel)
-
     def cancel(self, task_id: str) -> TaskStatus:
         """A task that has no worker to stop is CANCELED in the answer already."""
 
@@ -159,7 +163,7 @@ class Tasks:
     def _follow(self, record: Record, every: int, cancel: CancelToken) -> Iterator[Record]:
         """The record at each change, and every few seconds. Raises once it is gone."""
         if self._election:
-            yield from self._feed.follow(record, cancel)
+            yield from self.feed.follow(record, cancel)
             return
         next_step = 0.0
         for _ in record.follow(every, cancel):
@@ -181,12 +185,12 @@ class Tasks:
             while True:
                 self._closed.sleep(leader.sweep_seconds(self._section))
                 try:
-                    cleanup.delete_orphaned_volumes(self._api, self._feed.heads)
+                    cleanup.delete_orphaned_volumes(self._api, self.feed.heads)
                 except Exception as error:
                     metrics.count_failure("volumes were not swept", error)
 
     @property
-    def _feed(self) -> Feed:
+    def feed(self) -> Feed:
         with self._lock:
             if not self._running_feed:
                 self._running_feed = Feed(self._api)
@@ -199,7 +203,8 @@ class Tasks:
     @property
     def _api(self) -> Api:
         with self._lock:
-            self._connected = self._connected or Api(jobs_namespace(self._config))
+            if not self._connected:
+                self._connected = Api(jobs_namespace(self._config), team=self._config.serves_team)
             return self._connected
 
     def _require_permissions(self) -> None:

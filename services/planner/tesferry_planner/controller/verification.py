@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from copy import copy
 
 import structlog
 
 from tesferry import CancelToken, Client, ClusterError, Credentials, ServiceError
 from tesferry.errors import InvalidError, quoted
+from tesferry.process.logs import bind_team
 from tesferry.v1.config_pb2 import KubernetesConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import TaskTrace
@@ -82,6 +83,7 @@ class Verifications:
 
     def _run(self, record: Record, cancel: CancelToken) -> None:
         structlog.contextvars.bind_contextvars(task_id=record.task_id)
+        bind_team(record.api.team)
         try:
             self._verify(record, cancel)
         except Exception as error:  # The task is still handed over, and so is tried again.
@@ -133,6 +135,8 @@ class Verifications:
         self, api: Api, task: Task, done: Checkpoint, progress: "_Progress", cancel: CancelToken
     ) -> None:
         """No compute is held meanwhile, so an outage of any length is waited out."""
+        if done.proof.summary.team != api.team:  # The verifier holds receipts to their summary's.
+            raise InvalidError(Reason.REASON_NOT_ALLOWED, "the receipts are of another team.")
         while True:
             try:
                 with self._client(api) as client:
@@ -213,7 +217,10 @@ def _end_without_receipts(record: Record, cause: str) -> None:
 
 
 def _credentials(api: Api, secret: str) -> Credentials:
-    data = (api.get("Secret", secret) or {}).get("data", {})
+    """`secret` is NAME in the task's namespace, or NAMESPACE/NAME."""
+    namespace, _, name = secret.rpartition("/")
+    with closing(Api(namespace or api.namespace)) as holder:
+        data = (holder.get("Secret", name) or {}).get("data", {})
     try:
         ca, certificate, key = (base64.b64decode(data[k]) for k in ("ca.crt", "tls.crt", "tls.key"))
     except KeyError:
