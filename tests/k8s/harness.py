@@ -229,12 +229,14 @@ def running_cluster(*, audit=False):
     """A new, empty cluster. This thread, and those that it starts, are on the node's network.
 
     With `audit`, the API server writes a line of JSON for each request to `cluster.audit_log`.
+    With CLUSTER_KEEP=1 in the environment, the cluster stays afterwards, for `cluster exec`.
     """
     assert os.geteuid() == 0, "the test cluster needs root, on Debian, with micromamba on the PATH"
     script, images = HERE / "cluster/cluster", HERE / "cluster/images"
     subprocess.run([script, "install"], check=True)
     with ExitStack() as stack:
-        stack.callback(subprocess.run, [script, "down"], check=True)
+        if not os.environ.get("CLUSTER_KEEP"):
+            stack.callback(subprocess.run, [script, "down"], check=True)
         with background(images, "build", env=os.environ | {"PYTHON": sys.executable}) as building:
             auditing = {"CLUSTER_AUDIT": "1"} if audit else {}
             subprocess.run([script, "up"], check=True, env=os.environ | auditing)
