@@ -7,7 +7,9 @@ from importlib import import_module
 import click
 
 # Each is the function of that name in the module of that name, imported only when it is used.
-COMMANDS = "run plan stage publish serve keys tasks status cancel release cache doctor pod".split()
+COMMANDS = (
+    "run plan stage publish serve keys tasks status cancel republish release cache doctor pod"
+).split()
 
 
 class _Commands(click.Group):

@@ -1,5 +1,6 @@
 """A task on Kubernetes, seen from the command line."""
 
+from collections.abc import Callable
 from typing import NoReturn
 
 import structlog
@@ -22,14 +23,7 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes, team: str) -> N
     cancel = cancel_on_signals()
     task.id = local.task_id(task)
     structlog.contextvars.bind_contextvars(task_id=task.id, team=team)
-    shown = ""
-
-    def show(status: TaskStatus) -> None:
-        nonlocal shown
-        if shown != (line := headline(status)):
-            log.info("task advanced", status=line)
-        shown = line
-
+    show = _status_logger()
     with connect(config, remotes, "planner") as client:
         show(_submit(client, task, team, cancel))
         try:
@@ -41,9 +35,31 @@ def run_on_cluster(task: Task, config: Config, remotes: Remotes, team: str) -> N
     local.print_report(ended)
 
 
+def republish_on_cluster(task_id: str, config: Config, remotes: Remotes) -> NoReturn:
+    """Print the new report. A signal only ends the wait: a cancel would delete the workspace."""
+    structlog.contextvars.bind_contextvars(task_id=task_id)
+    show = _status_logger()
+    with connect(config, remotes, "planner") as client:
+        show(client.republish(task_id))
+        ended = client.wait(task_id, watch=show)
+    local.print_report(ended)
+
+
 def headline(status: TaskStatus) -> str:
     phase = label(Phase.Name(status.phase))
     return "  ".join(filter(None, (State.Name(status.state), phase, status.detail)))
+
+
+def _status_logger() -> Callable[[TaskStatus], None]:
+    shown = ""
+
+    def show(status: TaskStatus) -> None:
+        nonlocal shown
+        if shown != (line := headline(status)):
+            log.info("task advanced", status=line)
+        shown = line
+
+    return show
 
 
 def _submit(client: Client, task: Task, team: str, cancel: CancelToken) -> TaskStatus:
@@ -64,7 +80,10 @@ def _submit(client: Client, task: Task, team: str, cancel: CancelToken) -> TaskS
 def _release(client: Client, task_id: str) -> None:
     try:
         if client.status(task_id).keeps_workspace:
-            log.warning("the task stays on the cluster with its workspace, until RecordTTL")
+            log.warning(
+                "the task stays on the cluster with its workspace, until RecordTTL",
+                remedy=f"tesferry republish {task_id}",
+            )
         else:
             client.release(task_id)
     except TesferryError as error:

@@ -23,6 +23,7 @@ from tesferry.v1.planner_pb2 import (
     PlanRequest,
     PlanTeamTaskRequest,
     ReleaseTaskRequest,
+    RepublishTaskRequest,
     SubmitTaskRequest,
     SubmitTeamTaskRequest,
     TaskStatus,
@@ -324,6 +325,12 @@ class Client:
         planner, stub = self._planner()
         request = CancelTaskRequest(task_id=task_id)
         return planner.repeat(lambda: planner.unary(stub.CancelTask, request)).status
+
+    def republish(self, task_id: str) -> TaskStatus:
+        """Have an ended task publish its kept workspace again. `wait` returns when it has."""
+        planner, stub = self._planner()
+        request = RepublishTaskRequest(task_id=task_id)
+        return planner.repeat(lambda: planner.unary(stub.RepublishTask, request)).status
 
     def release(self, task_id: str) -> None:
         """Delete an ended task and all that it owns. One that is already gone is no error."""

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from tesferry import ClusterError
 from tesferry.v1.task_pb2 import State
 from tests.k8s.harness import BUSYBOX, TASKS, eventually
 from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task, web_server
@@ -193,6 +194,8 @@ def test_cancel_ends_verification(lab):
     lab.client.cancel("unverified")
     ended = lab.client.wait("unverified")
     assert (ended.state, len(ended.logs[0].outputs)) == (State.CANCELED, 0)
+    with pytest.raises(ClusterError, match="keeps no workspace"):
+        lab.client.republish("unverified")
     eventually(lambda: not lab.folder("unverified").exists())
     lab.finish("unverified")
 

@@ -91,6 +91,11 @@ class PlannerStub:
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.SerializeToString,
                 response_deserializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.FromString,
                 _registered_method=True)
+        self.RepublishTask = channel.unary_unary(
+                '/tesferry.v1.Planner/RepublishTask',
+                request_serializer=tesferry_dot_v1_dot_planner__pb2.RepublishTaskRequest.SerializeToString,
+                response_deserializer=tesferry_dot_v1_dot_planner__pb2.RepublishTaskResponse.FromString,
+                _registered_method=True)
         self.ReleaseTask = channel.unary_unary(
                 '/tesferry.v1.Planner/ReleaseTask',
                 request_serializer=tesferry_dot_v1_dot_planner__pb2.ReleaseTaskRequest.SerializeToString,
@@ -185,7 +190,7 @@ class PlannerServicer:
 
     def GetTask(self, request, context):
         """Returns a task's status, and the task with its log so far. Repeating the
-        call gives the same answer once the task has ended.
+        call gives the same answer once the task has ended, unless it is republished.
 
         | Condition | Code | Next |
         |---|---|---|
@@ -234,6 +239,24 @@ class PlannerServicer:
         | Condition | Code | Next |
         |---|---|---|
         | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RepublishTask(self, request, context):
+        """Publishes and verifies the outputs of a task that has `keeps_workspace`
+        once more, with the plan and config that it was submitted with. No executor
+        runs again. The task loses its `end_time`; watch it to its new end.
+
+        A task that has not ended, or is COMPLETE, stays as it is, so repeating the
+        call starts nothing more.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        | The task keeps no workspace | FAILED_PRECONDITION | Submit it again, under another id |
+        | Its last worker is still being removed | UNAVAILABLE | Repeat the call |
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -299,6 +322,11 @@ def add_PlannerServicer_to_server(servicer, server):
                     servicer.CancelTask,
                     request_deserializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.FromString,
                     response_serializer=tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.SerializeToString,
+            ),
+            'RepublishTask': grpc.unary_unary_rpc_method_handler(
+                    servicer.RepublishTask,
+                    request_deserializer=tesferry_dot_v1_dot_planner__pb2.RepublishTaskRequest.FromString,
+                    response_serializer=tesferry_dot_v1_dot_planner__pb2.RepublishTaskResponse.SerializeToString,
             ),
             'ReleaseTask': grpc.unary_unary_rpc_method_handler(
                     servicer.ReleaseTask,
@@ -561,6 +589,33 @@ class Planner:
             '/tesferry.v1.Planner/CancelTask',
             tesferry_dot_v1_dot_planner__pb2.CancelTaskRequest.SerializeToString,
             tesferry_dot_v1_dot_planner__pb2.CancelTaskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RepublishTask(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tesferry.v1.Planner/RepublishTask',
+            tesferry_dot_v1_dot_planner__pb2.RepublishTaskRequest.SerializeToString,
+            tesferry_dot_v1_dot_planner__pb2.RepublishTaskResponse.FromString,
             options,
             channel_credentials,
             insecure,

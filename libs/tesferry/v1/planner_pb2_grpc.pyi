@@ -97,7 +97,7 @@ class PlannerStub:
     """
     GetTask: _grpc.UnaryStreamMultiCallable[_planner_pb2.GetTaskRequest, _planner_pb2.GetTaskResponse]
     """Returns a task's status, and the task with its log so far. Repeating the
-    call gives the same answer once the task has ended.
+    call gives the same answer once the task has ended, unless it is republished.
 
     | Condition | Code | Next |
     |---|---|---|
@@ -134,6 +134,20 @@ class PlannerStub:
     | Condition | Code | Next |
     |---|---|---|
     | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    RepublishTask: _grpc.UnaryUnaryMultiCallable[_planner_pb2.RepublishTaskRequest, _planner_pb2.RepublishTaskResponse]
+    """Publishes and verifies the outputs of a task that has `keeps_workspace`
+    once more, with the plan and config that it was submitted with. No executor
+    runs again. The task loses its `end_time`; watch it to its new end.
+
+    A task that has not ended, or is COMPLETE, stays as it is, so repeating the
+    call starts nothing more.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    | The task keeps no workspace | FAILED_PRECONDITION | Submit it again, under another id |
+    | Its last worker is still being removed | UNAVAILABLE | Repeat the call |
     """
     ReleaseTask: _grpc.UnaryUnaryMultiCallable[_planner_pb2.ReleaseTaskRequest, _planner_pb2.ReleaseTaskResponse]
     """Deletes an ended task's record and all that it still owns. Store its final
@@ -214,7 +228,7 @@ class PlannerAsyncStub(PlannerStub):
     """
     GetTask: _aio.UnaryStreamMultiCallable[_planner_pb2.GetTaskRequest, _planner_pb2.GetTaskResponse]  # type: ignore[assignment]
     """Returns a task's status, and the task with its log so far. Repeating the
-    call gives the same answer once the task has ended.
+    call gives the same answer once the task has ended, unless it is republished.
 
     | Condition | Code | Next |
     |---|---|---|
@@ -251,6 +265,20 @@ class PlannerAsyncStub(PlannerStub):
     | Condition | Code | Next |
     |---|---|---|
     | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    """
+    RepublishTask: _aio.UnaryUnaryMultiCallable[_planner_pb2.RepublishTaskRequest, _planner_pb2.RepublishTaskResponse]  # type: ignore[assignment]
+    """Publishes and verifies the outputs of a task that has `keeps_workspace`
+    once more, with the plan and config that it was submitted with. No executor
+    runs again. The task loses its `end_time`; watch it to its new end.
+
+    A task that has not ended, or is COMPLETE, stays as it is, so repeating the
+    call starts nothing more.
+
+    | Condition | Code | Next |
+    |---|---|---|
+    | No task has this id | NOT_FOUND | It was never submitted, or was released |
+    | The task keeps no workspace | FAILED_PRECONDITION | Submit it again, under another id |
+    | Its last worker is still being removed | UNAVAILABLE | Repeat the call |
     """
     ReleaseTask: _aio.UnaryUnaryMultiCallable[_planner_pb2.ReleaseTaskRequest, _planner_pb2.ReleaseTaskResponse]  # type: ignore[assignment]
     """Deletes an ended task's record and all that it still owns. Store its final
@@ -364,7 +392,7 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_planner_pb2.GetTaskResponse], _abc.AsyncIterator[_planner_pb2.GetTaskResponse]]:
         """Returns a task's status, and the task with its log so far. Repeating the
-        call gives the same answer once the task has ended.
+        call gives the same answer once the task has ended, unless it is republished.
 
         | Condition | Code | Next |
         |---|---|---|
@@ -419,6 +447,26 @@ class PlannerServicer(metaclass=_abc_1.ABCMeta):
         | Condition | Code | Next |
         |---|---|---|
         | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        """
+
+    @_abc_1.abstractmethod
+    def RepublishTask(
+        self,
+        request: _planner_pb2.RepublishTaskRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_planner_pb2.RepublishTaskResponse, _abc.Awaitable[_planner_pb2.RepublishTaskResponse]]:
+        """Publishes and verifies the outputs of a task that has `keeps_workspace`
+        once more, with the plan and config that it was submitted with. No executor
+        runs again. The task loses its `end_time`; watch it to its new end.
+
+        A task that has not ended, or is COMPLETE, stays as it is, so repeating the
+        call starts nothing more.
+
+        | Condition | Code | Next |
+        |---|---|---|
+        | No task has this id | NOT_FOUND | It was never submitted, or was released |
+        | The task keeps no workspace | FAILED_PRECONDITION | Submit it again, under another id |
+        | Its last worker is still being removed | UNAVAILABLE | Repeat the call |
         """
 
     @_abc_1.abstractmethod

@@ -29,6 +29,8 @@ from tesferry.v1.planner_pb2 import (
     PlanTeamTaskResponse,
     ReleaseTaskRequest,
     ReleaseTaskResponse,
+    RepublishTaskRequest,
+    RepublishTaskResponse,
     SubmitTaskRequest,
     SubmitTaskResponse,
     SubmitTeamTaskRequest,
@@ -144,6 +146,11 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
         self, request: CancelTaskRequest, context: grpc.ServicerContext
     ) -> CancelTaskResponse:
         return CancelTaskResponse(status=self._holding(request.task_id).cancel(request.task_id))
+
+    def RepublishTask(
+        self, request: RepublishTaskRequest, context: grpc.ServicerContext
+    ) -> RepublishTaskResponse:
+        return RepublishTaskResponse(status=self._tasks.republish(_bound(request.task_id)))
 
     def ReleaseTask(
         self, request: ReleaseTaskRequest, context: grpc.ServicerContext

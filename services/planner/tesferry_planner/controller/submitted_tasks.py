@@ -28,7 +28,7 @@ from tesferry_kube.lease import Lease
 from tesferry_kube.records import Record
 from tesferry_kube.settings import jobs_namespace, with_defaults
 from tesferry_planner import metrics
-from tesferry_planner.controller import admission, cleanup, leader
+from tesferry_planner.controller import admission, cleanup, leader, republishing
 from tesferry_planner.controller.checks import missing_permissions
 from tesferry_planner.controller.feed import Feed
 from tesferry_planner.controller.reconcile import Reconciler
@@ -144,6 +144,12 @@ class Tasks:
         ):
             supervise(record, LiveView(), pods.StartClock(head))
         return record.head.status
+
+    def republish(self, task_id: str) -> TaskStatus:
+        record = Record.require(self._api, task_id)
+        if record.has_ended and not self._election:
+            self._reconcile_if_alone(record)
+        return republishing.republish(record)
 
     def release(self, task_id: str, cancel: CancelToken) -> None:
         with tolerating(Reason.REASON_NOT_FOUND):
