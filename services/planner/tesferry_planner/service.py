@@ -150,7 +150,9 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     def RepublishTask(
         self, request: RepublishTaskRequest, context: grpc.ServicerContext
     ) -> RepublishTaskResponse:
-        return RepublishTaskResponse(status=self._tasks.republish(_bound(request.task_id)))
+        return RepublishTaskResponse(
+            status=self._holding(request.task_id).republish(request.task_id)
+        )
 
     def ReleaseTask(
         self, request: ReleaseTaskRequest, context: grpc.ServicerContext
