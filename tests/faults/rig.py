@@ -1,6 +1,7 @@
 """One set of served services behind a fault proxy, and the seeded tasks that go through it."""
 
 import itertools
+import math
 import os
 import random
 import re
@@ -74,13 +75,18 @@ class Rig:
         self.outage_seconds = 0
         self.checks_uploads = False
 
-    def round(self, tasks, at_once):
-        """Run so many tasks. If all of them fit at once, they also begin to stage together."""
+    def round(self, tasks, at_once, seconds=math.inf):
+        """Run so many tasks, but start none after `seconds`.
+
+        If all of them fit at once, they also begin to stage together.
+        """
         tally, lock, began = Tally(), threading.Lock(), time.monotonic()
         together = threading.Barrier(tasks if tasks <= at_once else 1, timeout=300)
         preparing = threading.Semaphore(8)
 
         def run(number):
+            if time.monotonic() - began > seconds:
+                return
             trial = Trial(self, number)
             with preparing:
                 trial.prepare()

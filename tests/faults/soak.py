@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import os
 import sys
 import tempfile
@@ -17,7 +18,7 @@ AT_ONCE = 100
 SECONDS_BETWEEN_OUTAGES = 300
 
 
-def soak(rig, tasks, crowd):
+def soak(rig, tasks, crowd, minutes):
     """Print the figures, and return those that must be zero."""
     with rig.killing(seconds=2) as kills:
         rounds = {"with kills": rig.round(crowd // 2, AT_ONCE // 2)}
@@ -25,7 +26,7 @@ def soak(rig, tasks, crowd):
     before = {name: census(served) for name, served in rig.fleet.items()}
     rig.outage_seconds = 60
     with rig.outages(SECONDS_BETWEEN_OUTAGES) as outages:
-        rounds["faulted"] = rig.round(tasks - 2 * crowd, AT_ONCE)
+        rounds["faulted"] = rig.round(tasks - 2 * crowd, AT_ONCE, 60 * minutes)
     calls = []
     with every(1, lambda: calls.append(rig.fleet["transfer"].metric("tesferry_transfer_calls"))):
         rounds["concurrent"] = rig.round(crowd, crowd)
@@ -78,6 +79,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--tasks", type=int, default=10_000, help="tasks in all rounds")
     parser.add_argument("--crowd", type=int, default=200, help="tasks that run at once")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="of the longest round")
     arguments = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     configure_logging(sys.stderr, logging.WARNING)
@@ -87,7 +89,7 @@ def main():
         running_rig(minio, Path(directory), arguments.seed) as rig,
     ):
         rig.checks_uploads = True  # MinIO does, and moto does not.
-        figures = soak(rig, arguments.tasks, arguments.crowd)
+        figures = soak(rig, arguments.tasks, arguments.crowd, arguments.minutes)
     print()
     for name, count in figures.items():
         print(f"{name}: {count}")
