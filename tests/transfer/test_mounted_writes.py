@@ -11,6 +11,7 @@ import pytest
 
 from tesferry import InvalidError
 from tesferry.v1.verifier_pb2 import Evidence
+from tesferry_transfer.stores import directory
 from tests.support.ferry import mounted_config, read_tree, reasons, write_tree
 from tests.support.processes import wait_until
 
@@ -126,6 +127,23 @@ def test_direct_publishing_needs_neither(start, lab, mount, output, monkeypatch)
     start(mounted_config(lab, write=mount, Publish="direct")).publish(output).check()
 
     assert read_tree(mount) == {"run/f": b"123456789"}
+
+
+@pytest.mark.parametrize("drops_the_write", [True, False])
+def test_a_failed_direct_write_leaves_the_older_file_or_none(
+    start, lab, mount, output, monkeypatch, drops_the_write
+):
+    """Mountpoint aborts an upload after a write has failed, and shows the older object again."""
+    write_tree(mount, {"run/f": b"older"})
+    if drops_the_write:
+        monkeypatch.setattr(directory, "_OVERWRITE", directory._OVERWRITE & ~os.O_TRUNC)
+    refuse(monkeypatch, "copy_file_range", errno.EFBIG)
+    refuse(monkeypatch, "pwrite", errno.EFBIG)
+
+    publication = start(mounted_config(lab, write=mount, Publish="direct")).publish(output)
+
+    assert len(publication.failures) == 1
+    assert read_tree(mount) == ({"run/f": b"older"} if drops_the_write else {})
 
 
 def test_a_temporary_file_that_cannot_be_removed_is_reported(ferry, mount, output, monkeypatch):

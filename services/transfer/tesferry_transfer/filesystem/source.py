@@ -10,7 +10,7 @@ from tesferry.errors import CanceledError, StorageError, from_os_error
 from tesferry.files.rooted import Root
 from tesferry.limits import MIB
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.filesystem.file_info import FileInfo
+from tesferry_transfer.filesystem.file_info import FileInfo, is_unchanged
 from tesferry_transfer.scheduling.meter import ByteMeter
 
 CHUNK = MIB
@@ -108,8 +108,7 @@ class Source:
             yield start, end
 
     def _check_unchanged(self) -> None:
-        now = os.fstat(self._fd)
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+        if not is_unchanged(self.status, os.fstat(self._fd)):
             raise _changed()
 
 

@@ -16,6 +16,7 @@ from tesferry.errors import StorageError, TesferryError, from_os_error, quoted
 from tesferry.files.places import Place
 from tesferry.files.rooted import list_directory
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.filesystem.file_info import is_unchanged
 
 if TYPE_CHECKING:
     from tesferry_transfer.filesystem.group_sync import GroupSync
@@ -123,13 +124,20 @@ def require_in_place(place: Place) -> None:
 
 
 @contextmanager
-def removed_on_failure(directory: int, name: str) -> Iterator[None]:
-    """Remove an unfinished file if the block fails, and add to the error if that fails too."""
+def removed_on_failure(
+    directory: int, name: str, older: os.stat_result | None = None
+) -> Iterator[None]:
+    """Remove an unfinished file if the block fails, and add to the error if that fails too.
+
+    A driver may drop a write that failed, as Mountpoint does. The `older` file then stays.
+    """
     try:
         yield
     except BaseException as error:
         try:
-            os.unlink(name, dir_fd=directory)
+            now = older and os.stat(name, dir_fd=directory, follow_symlinks=False)
+            if not (older and now and is_unchanged(older, now)):
+                os.unlink(name, dir_fd=directory)
         except FileNotFoundError:
             pass
         except OSError as leftover:

@@ -73,22 +73,24 @@ class DirectoryStore(Store):
                 require_regular(present)
             mode = 0o755 if source.info.executable else 0o644
             if self._direct:
-                self._overwrite(place, mode, source, is_new=present is None)
+                self._overwrite(place, mode, source, present)
             else:
                 with self._temporary_files.replacing(place, mode, durable=True) as temporary:
                     source.copy_to(temporary.fd, keep_holes=self.keeps_holes)
                     temporary.mtime_ns = source.info.mtime_ns
 
-    def _overwrite(self, place: Place, mode: int, source: Source, *, is_new: bool) -> None:
+    def _overwrite(
+        self, place: Place, mode: int, source: Source, older: os.stat_result | None
+    ) -> None:
         """Closing the file replaces the older object, so that copy goes on despite a cancel."""
         self._meter.cancel.check()
         require_in_place(place)
         fd = os.open(place.name, _OVERWRITE, mode, dir_fd=place.directory)
-        with removed_on_failure(place.directory, place.name):
+        with removed_on_failure(place.directory, place.name, older):
             try:
                 with suppress(OSError):  # Direct writes exist for drivers without chmod.
                     os.fchmod(fd, mode)
-                source.copy_to(fd, keep_holes=self.keeps_holes, cancelable=is_new)
+                source.copy_to(fd, keep_holes=self.keeps_holes, cancelable=older is None)
                 set_mtime(fd, source.info.mtime_ns)
                 os.fsync(fd)
             finally:
