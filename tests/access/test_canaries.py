@@ -82,9 +82,9 @@ def test_no_secret_reaches_a_log_an_error_a_report_or_a_metric(moto, servers, tm
     tesferry.config |= config | {"Transfer": {"Attempts": 2}}
     urls = list(secret_urls(web, ftp, bucket, ["200", "403", "500", "moved", "reset"]))
     unplannable = [
-        f"{start}{LOGINS[0]}@127.0.0.1:x/f?{CANARY}" for start in ("http://", "gs://", "")
+        f"{start}{LOGINS[0]}@127.0.0.1:x/f?{CANARY}" for start in ("http://", "sftp://", "")
     ]
-    unplannable.append(f"s3://{LOGINS[0]}@lab/f")
+    unplannable += [f"{scheme}://{LOGINS[0]}@lab/f" for scheme in ("s3", "gs", "az")]
     executors = [shell("echo 1 > o/f", env={"TOKEN": CANARY})]
     tasks = [
         {"inputs": [{"path": f"/in/{n}", "url": url} for n, url in enumerate(urls)]},

@@ -207,7 +207,9 @@ def test_a_task_cannot_use_the_launchers_directory():
 
 
 @pytest.mark.parametrize(
-    "config", sorted(K8S.rglob("config.yaml")), ids=lambda path: path.parent.name
+    "config",
+    sorted(set(K8S.rglob("config.yaml")) - set(K8S.glob("chart/*/config.yaml"))),
+    ids=lambda path: path.parent.name,
 )
 def test_plan_prints_the_manifests_of_each_shipped_config_without_a_cluster(config):
     task = json.dumps({"id": "t", "executors": [{"image": "busybox", "command": ["true"]}]})

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tesferry import teams
 from tesferry.config import with_keys
 from tesferry.errors import StorageError, quoted
 from tesferry.storage import clouds
@@ -27,9 +28,12 @@ def gcs_bucket(config: Config, name: str, client: CallClient, call: Call) -> "Bl
             f"no GCS entry serves the bucket {quoted(name)}. Add one to the config, with "
             "credentials, or with Anonymous: true if the bucket is public.",
         )
+    guest = teams.guest(config)
+    if guest and entry.workload_identity:
+        raise _not_the_teams(guest, "Set Credentials or CredentialsFile in its GCS entry.")
     with _needing("gcs"):
         from tesferry_transfer.stores.blobs.gcs import GcsBucket
-    return GcsBucket(name, partial(with_keys, entry), client, call)
+    return GcsBucket(name, partial(with_keys, entry, guest), client, call)
 
 
 def azure_container(config: Config, name: str, client: CallClient, call: Call) -> "BlobStore":
@@ -42,15 +46,28 @@ def azure_container(config: Config, name: str, client: CallClient, call: Call) -
             f"{quoted(account)}. Add one to the config, and check that the URL is "
             "az://account/container/blob.",
         )
+    guest = teams.guest(config)
+    if guest and entry.workload_identity and not entry.token_file:
+        raise _not_the_teams(
+            guest, "Set Key, SAS or a TokenFile of its own in its AzureBlob entry."
+        )
     with _needing("azure"):
         from tesferry_transfer.stores.blobs.azure import AzureContainer
-    return AzureContainer(container, partial(with_keys, entry), client, call)
+    return AzureContainer(container, partial(with_keys, entry, guest), client, call)
 
 
 def sas_store(client: CallClient, guard: Guard, logins: Logins, call: Call) -> Store:
     with _needing("azure"):
         from tesferry_transfer.stores.blobs.sas import SasStore
     return SasStore(client, guard, logins, call)
+
+
+def _not_the_teams(team: str, remedy: str) -> StorageError:
+    return StorageError(
+        Reason.REASON_NOT_ALLOWED,
+        f"outside its own Pods, the team {team} is never given the service's workload identity. "
+        + remedy,
+    )
 
 
 @contextmanager

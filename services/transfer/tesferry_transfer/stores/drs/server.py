@@ -19,7 +19,8 @@ _DOCUMENT_BYTES = 4 * MIB
 
 
 class Server:
-    def __init__(self, entry: DrsServer, http: HttpStore) -> None:
+    def __init__(self, entry: DrsServer, http: HttpStore, guest: str) -> None:
+        self._guest = guest
         self._entry = entry
         self._http = http
         self._api = (entry.endpoint.rstrip("/") or f"https://{entry.host}") + "/ga4gh/drs/v1"
@@ -59,7 +60,7 @@ class Server:
 
     def _token(self) -> str:
         if not (path := self._entry.token_file):
-            return with_keys(self._entry).token
+            return with_keys(self._entry, self._guest).token
         try:
             return Path(path).read_text(errors="replace")
         except OSError as error:

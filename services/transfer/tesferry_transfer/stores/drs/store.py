@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from tesferry import teams
 from tesferry.errors import StorageError, quoted
 from tesferry.storage import clouds, urls
 from tesferry.v1.config_pb2 import Config, DigestKind, DrsServer
@@ -59,7 +60,7 @@ class DrsStore(Store):
         raise StorageError(Reason.REASON_INVALID_TASK, urls.DRS_IS_READ_ONLY)
 
     def server(self, entry: DrsServer) -> Server:
-        return Server(entry, self._http)
+        return Server(entry, self._http, teams.guest(self._config))
 
     def _locate(self, url: str) -> tuple[DrsServer, str]:
         """The server's entry, and the object's id there."""
