@@ -35,6 +35,9 @@ def fleet(moto, tmp_path_factory):
         config = mounted_config(bucket, write=tmp_path, Timeout="1s")
         config["GenericS3"][0]["Endpoint"] = proxy.endpoint
         config["Verifier"] = {"PollInterval": "100ms"}
+        config["Transfer"] = {
+            "Cache": {"Directory": str(tmp_path_factory.mktemp("c")), "MaxGiB": 1}
+        }
         with running_fleet(config, env=environment) as fleet, fleet.client() as client:
             bucket.put("good-task", b"12345")
             bucket.put("results/good-task", b"12345")

@@ -4,7 +4,7 @@ import math
 import secrets
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
@@ -12,11 +12,10 @@ from pathlib import Path
 import click
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tesferry import IncompleteError, Publication, limits, teams
+from tesferry import IncompleteError, Publication, limits
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
-from tesferry.storage import routes
-from tesferry.v1.config_pb2 import Config, GenericS3
+from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import S3WriteMount
 from tesferry.v1.task_pb2 import Executor, ExecutorLog, Output, Task
 from tesferry.v1.verifier_pb2 import VerifyResponse
@@ -24,7 +23,6 @@ from tesferry_cli.doctor.report import Section
 from tesferry_cli.doctor.writing import remove_from_mount
 from tesferry_cli.services import Remotes, connect
 from tesferry_verifier.buckets import Bucket, RequestError, Setback
-from tesferry_verifier.clients import SharedClient
 from tesferry_worker.lifecycle import Worker
 from tesferry_worker.observer import Observer
 from tesferry_worker.runtimes.interface import Step
@@ -58,8 +56,8 @@ def check_export(
                 _judge_timeout(section, seconds, timeout)
     finally:
         if not remove_from_mount(section, _REMOVED, root, name):
-            _remove_from_bucket(section, config, bucket, key, wait=0)
-        elif _remove_from_bucket(section, config, bucket, key, wait):
+            _remove_from_bucket(section, bucket, key, wait=0)
+        elif _remove_from_bucket(section, bucket, key, wait):
             section.ok(_REMOVED, "it is gone from the mount and from the bucket.")
 
 
@@ -151,15 +149,11 @@ def _judge_timeout(section: Section, seconds: float, timeout: float) -> None:
         section.ok("Timeout", f"{timeout:g} s is enough. Use at least {advice}")
 
 
-def _remove_from_bucket(
-    section: Section, config: Config, bucket: Bucket, key: str, wait: float
-) -> bool:
+def _remove_from_bucket(section: Section, bucket: Bucket, key: str, wait: float) -> bool:
     """Credentials that may only read leave the deletion to the driver, so wait for that."""
     if not _is_absent(bucket, key):
-        entry = routes.s3_entry(config, bucket.name) or GenericS3()
-        client = SharedClient(entry, 0, teams.guest(config))
-        with suppress(BotoCoreError, ClientError), closing(client):
-            client.get().delete_object(Bucket=bucket.name, Key=key)
+        with suppress(BotoCoreError, ClientError):
+            bucket.client.get().delete_object(Bucket=bucket.name, Key=key)
     deadline = time.monotonic() + wait
     while not _is_absent(bucket, key):
         if time.monotonic() > deadline:

@@ -5,6 +5,7 @@ each read of the socket is checked, for headers and bodies alike.
 """
 
 import io
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ _limits: ContextVar[tuple[threading.Event, float]] = ContextVar("limits")
 
 @contextmanager
 def limited(cancelled: threading.Event, deadline: float) -> Iterator[None]:
-    """Every request of a client that was given to `install` must be made in this block."""
+    """The cancellation and the deadline of the requests that are made in this block."""
     outer = _limits.set((cancelled, deadline))
     try:
         yield
@@ -47,7 +48,7 @@ def install(client: "S3Client") -> None:
 class _CheckedReader(io.RawIOBase):
     def __init__(self, raw: io.RawIOBase) -> None:
         self._raw = raw
-        self._cancelled, self._deadline = _limits.get()
+        self._cancelled, self._deadline = _limits.get((threading.Event(), math.inf))
         self._give_up_at = time.monotonic() + SLACK_SECONDS
 
     def readable(self) -> bool:
