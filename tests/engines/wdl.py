@@ -7,7 +7,7 @@ from tests.engines.install import conda_environment
 
 class Cromwell:
     def __init__(self):
-        self._home = conda_environment("cromwell", "cromwell=89", "openjdk=17")
+        self.home = conda_environment("cromwell", "cromwell=89", "openjdk=17")
 
     def command(self, tes, directory, workflow, **inputs):
         """`directory` is on the shared volume, and gets the outputs and metadata.json."""
@@ -34,9 +34,9 @@ class Cromwell:
         """)
         (directory / "inputs.json").write_text(json.dumps(_qualified(workflow, inputs)))
         return [
-            *(self._home / "bin/java", "-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
+            *(self.home / "bin/java", "-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"),
             f"-Dconfig.file={directory}/cromwell.conf",
-            *("-jar", self._home / "share/cromwell/cromwell.jar", "run", workflow),
+            *("-jar", self.home / "share/cromwell/cromwell.jar", "run", workflow),
             *("--inputs", directory / "inputs.json"),
             *("--metadata-output", directory / "metadata.json"),
         ]
@@ -44,7 +44,7 @@ class Cromwell:
 
 class Sprocket:
     def __init__(self):
-        self._home = conda_environment("sprocket", "sprocket=0.17.1")
+        self.home = conda_environment("sprocket", "sprocket=0.17.1")
 
     def command(self, tes, directory, workflow, **inputs):
         """Run it in `directory`, which is on the shared volume."""
@@ -60,7 +60,7 @@ class Sprocket:
         """)
         (directory / "inputs/file").mkdir(parents=True, exist_ok=True)  # Sprocket does not.
         (directory / "inputs.json").write_text(json.dumps(_qualified(workflow, inputs)))
-        return [self._home / "bin/sprocket", "run", "--no-color", workflow, "inputs.json"]
+        return [self.home / "bin/sprocket", "run", "--no-color", workflow, "inputs.json"]
 
 
 def _qualified(workflow, inputs):

@@ -48,7 +48,7 @@ def _overlaps(item):
 
 @pytest.fixture(scope="session")
 def cluster(request):
-    if any(item.path.name == "test_gateway.py" for item in request.session.items):
+    if any(item.path.name == "test_chart.py" for item in request.session.items):
         Cromwell()  # It installs itself, which it could not do from the cluster's network.
     with running_cluster() as cluster:
         if any(item.path.name == "test_deployment.py" for item in request.session.items):

@@ -1,50 +1,56 @@
 """The deployment page's commands, and then the rest of that release's life, in order."""
 
-import os
+import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 import yaml
 
-from tests.engines.install import conda_environment
-from tests.k8s.harness import BUSYBOX, HERE, HOME, K8S, NON_ROOT, eventually
+from tests.engines.lab import WORKFLOWS
+from tests.engines.wdl import Cromwell
+from tests.k8s.harness import BUSYBOX, HERE, HOME, K8S, NODE, NON_ROOT, eventually
 from tests.support.manual import page
+from tests.support.postgres import postgres_server
 from tests.support.tes import Tes
 
 SERVICES, TASKS, REGISTRY = "tes", "tes-tasks", "registry.test"
+UBUNTU, CROMWELL = "docker.io/library/ubuntu:24.04", "docker.io/broadinstitute/cromwell:89"
 # There is no registry, and the harness has built the Dockerfile's target already.
 DOCKER = f"""#!/bin/sh
 test "$1 $2 $3 $4 $6 $7" = "build --target tesferry --tag --push ." &&
   ctr --namespace k8s.io images tag docker.io/library/{NON_ROOT} "$5"
 """
 NO_METADATA = {"env": [{"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}]}
+(COMMANDS,) = (block.text for block in page("deployment").blocks("sh"))
+HERE_DOCUMENT = re.compile(r"<<END\n(.*?)\nEND\n", re.DOTALL)
+WIDTH = 30
+LEADS = "tesferry_gateway_dispatching 1.0"
 
 
 def import_stand_ins(cluster):
     """The page's two public images: a shell, and Cromwell on top of it."""
-    root, cromwell = HOME / "state/stand-in", conda_environment("cromwell", "89")
+    root, cromwell = HOME / "state/stand-in", Cromwell().home
+    java = cromwell / "lib/jvm"
     shutil.copytree(HOME / "state/busybox", root, symlinks=True)
-    libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True))
-    libc = os.path.dirname(next(each for each in libraries if "/libc." in each))
-    libraries += [f"{libc}/lib{name}" for name in ("m.so.6", "dl.so.2", "pthread.so.0", "rt.so.1")]
-    for path in ("/bin/bash", *libraries):
+    programs = "/bin/bash", java / "bin/java", java / "lib/server/libjvm.so"
+    needed = subprocess.check_output(["ldd", *programs], text=True)
+    for path in {"/bin/bash", *re.findall(r"\s(/(?:usr/)?lib\S+) \(", needed)}:
         (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, root / path[1:])
     script = HERE / "cluster/cluster"
-    subprocess.run([script, "image", "docker.io/library/ubuntu:24.04", root], check=True)
+    subprocess.run([script, "image", UBUNTU, root], check=True)
 
     left_out = shutil.ignore_patterns("jmods", "src.zip", "ct.sym", "man", "include", "legal")
-    shutil.copytree(cromwell / "lib/jvm", root / "usr/lib/jvm", symlinks=True, ignore=left_out)
-    for name in ("libz.so.1", "libstdc++.so.6", "libgcc_s.so.1"):
-        shutil.copy(cromwell / "lib" / name, root / "usr/lib")
+    shutil.copytree(java, root / "usr/lib/jvm", symlinks=True, ignore=left_out)
     (root / "app").mkdir()
     shutil.copy(cromwell / "share/cromwell/cromwell.jar", root / "app")
     quick = "-Xmx1g -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Duser.home=/tmp -Duser.name=root"
     (root / "bin/java").write_text(f'#!/bin/sh\nexec /usr/lib/jvm/bin/java {quick} "$@"\n')
     (root / "bin/java").chmod(0o755)
-    subprocess.run([script, "image", "docker.io/broadinstitute/cromwell:89", root], check=True)
+    subprocess.run([script, "image", CROMWELL, root], check=True)
     shutil.rmtree(root)
 
 
@@ -60,10 +66,9 @@ class Release:
         changes.write_text(yaml.dump(values))
         self.helm("upgrade", K8S / "chart", "--reuse-values", "--values", changes, "--wait")
 
-    def login(self, *flags):
+    def login(self):
         gateway = "exec", "-n", SERVICES, "deployment/tesferry-gateway", "--", "tesferry"
-        config = "--config=/etc/tesferry/config/config.yaml"
-        key = self.cluster.kubectl(*gateway, "keys", "create", "ada", config, *flags).stdout
+        key = self.cluster.kubectl(*gateway, "keys", "create", "ada").stdout
         address = self.named("services", "tesferry-gateway")["spec"]["clusterIP"]
         return Tes(f"http://{address}:8000", key.strip())
 
@@ -79,6 +84,10 @@ class Release:
     def replicas(self):
         pods = self.cluster.objects("pods", "tesferry/service", SERVICES)
         return {pod["metadata"]["name"] for pod in pods}
+
+    @property
+    def gateways(self):
+        return self.cluster.objects("pods", "tesferry/service=gateway", SERVICES)
 
     def await_renewal(self, certificate):
         eventually(lambda: self.certificate != certificate)
@@ -101,12 +110,21 @@ def installed(cluster, tmp_path_factory):
         cluster.host_volume("tes-shared", "ReadWriteMany", storageClassName="node"),
     )
     values = yaml.safe_load(page("deployment").blocks("values")[0].text)
+    values["config"]["Gateway"] = {"MaxActive": 10}  # So that some of a scatter is queued.
+    values["config"]["Teams"] = [{"Name": "lab-a"}]
     (directory / "values.yaml").write_text(yaml.dump(values | {"pod": NO_METADATA}))
     (directory / "k8s").symlink_to(K8S)
     (directory / "docker").write_text(DOCKER)
     (directory / "docker").chmod(0o755)
     yield Release(cluster, directory)
     cluster.kubectl("delete", "namespaces", SERVICES, TASKS, "--ignore-not-found", "--wait=false")
+    cluster.run("ctr", "--namespace=k8s.io", "images", "rm", CROMWELL)  # node2 would get a copy.
+
+
+@pytest.fixture(scope="module")
+def postgres(cluster):
+    with postgres_server(host=NODE) as server:
+        yield server
 
 
 @pytest.fixture
@@ -116,24 +134,24 @@ def release(installed):
 
 
 def test_the_pages_five_commands_run_a_cromwell_workflow(cluster, release):
-    (commands,) = (block.text for block in page("deployment").blocks("sh"))
-    without_files = re.sub(r"<<END\n.*?\nEND\n", "\n", commands, flags=re.DOTALL)
+    without_files = HERE_DOCUMENT.sub("\n", COMMANDS)
     lines = list(filter(None, without_files.replace("\\\n", "").splitlines()))
     assert (len(lines), re.search("[|;&]", without_files)) == (5, None)
 
     setting = f"cd {release.directory}; PATH=$PWD:$PATH REGISTRY={REGISTRY}\n"
-    done = cluster.run("bash", "-euc", setting + commands.replace("--timeout 10m", "--timeout 4m"))
+    done = cluster.run("bash", "-euc", setting + COMMANDS.replace("--timeout 10m", "--timeout 4m"))
     assert "Warning" not in done.stderr
     assert "tesferry keys create" in done.stdout  # The chart's notes.
     log = cluster.kubectl("logs", "--namespace", TASKS, "job/cromwell").stdout
     assert '"hello.greeting": "Hello from TES"' in log
 
 
-def test_helm_test_checks_the_cluster_and_runs_a_task(release):
+def test_helm_test_checks_the_cluster_and_runs_a_task_for_each_team(release):
     report = release.helm("test", "--logs")
     for check in ("RBAC", "admission", "certificate", "readiness", "task"):
         assert f"ok    {check}" in report
-    assert "0 warned, 0 failed, 0 not checked" in report
+    assert f'"{TASKS}-lab-a"' in report
+    assert report.count("ok    task") == report.count("0 warned, 0 failed, 0 not checked") == 2
 
 
 def test_a_task_outlives_an_upgrade_that_renews_certificates_and_a_rollback(cluster, release):
@@ -162,6 +180,51 @@ def test_a_task_outlives_an_upgrade_that_renews_certificates_and_a_rollback(clus
     assert (cluster.disk / "tes-shared/outlived").read_text() == "done\n"
 
 
+def start_scatter(cluster, key):
+    """The page's Cromwell, with another workflow."""
+    secret, job = yaml.safe_load_all(HERE_DOCUMENT.search(COMMANDS)[1].replace("$KEY", key))
+    files, pod = secret["stringData"], job["spec"]["template"]["spec"]
+    files["hello.wdl"] = (WORKFLOWS / "squares.wdl").read_text()
+    files["inputs.json"] = json.dumps({"squares.width": WIDTH, "squares.image": "ubuntu:24.04"})
+    files["cromwell.conf"] = files["cromwell.conf"].replace("30 seconds", "3 seconds")
+    files["cromwell.conf"] += f"\nsystem.job-rate-control {{ jobs = {WIDTH}, per = 1 second }}"
+    pod["containers"][0]["command"] += ["--inputs", "/files/inputs.json"]
+    job["metadata"]["name"] = "scatter"
+    cluster.apply(secret, job, namespace=TASKS)
+
+
+def test_a_scatter_under_a_quota_outlives_the_leading_gateway(cluster, release, postgres):
+    cluster.add_secret("database", {"url": postgres.new_database()}, SERVICES)
+    gateways = {"replicas": 2, "database": {"secret": "database"}}
+    release.upgrade({"gateway": gateways, "tasks": {"quota": {"pods": 6}}})
+    eventually(lambda: len(release.gateways) == 2)
+    tes = release.login()
+
+    def waits_for_quota():
+        queued = [task["id"] for task in tes.list(state="QUEUED")["tasks"]]
+        return any("quota" in tes.report(task_id)["summary"] for task_id in queued[::-1][:10])
+
+    start_scatter(cluster, tes.key)
+    eventually(lambda: len(tes.list()["tasks"]) == WIDTH and waits_for_quota())
+    (leader,) = (pod for pod in release.gateways if LEADS in cluster.metrics(pod))
+    assert "tesferry_gateway_tasks_queued 0.0" not in cluster.metrics(leader)
+    cluster.kill_container(leader, "service")
+
+    def ended_engine():
+        (pod,) = cluster.objects("pods", "job-name=scatter", TASKS)
+        return pod if pod["status"]["phase"] != "Running" else None
+
+    log = cluster.logs(eventually(ended_engine, 900), "cromwell")
+    assert f'"squares.total": {sum(number**2 for number in range(WIDTH))}' in log
+    tasks = tes.list()["tasks"]
+    assert Counter(task["state"] for task in tasks) == {"COMPLETE": WIDTH + 1}
+    events = cluster.objects("events", namespace=TASKS)
+    pods = [each["involvedObject"]["name"] for each in events if each["reason"] == "Scheduled"]
+    assert [sum(task["id"] in name for name in pods) for task in tasks] == [1] * (WIDTH + 1)
+    restarts = [pod["status"]["containerStatuses"][0]["restartCount"] for pod in release.gateways]
+    assert sorted(restarts) == [0, 1]
+
+
 def test_an_uninstall_leaves_the_data_and_no_key_or_right(cluster, release):
     release.helm("uninstall", "--wait")
     kinds = "deployments,cronjobs,jobs,services,secrets,configmaps,pvc,roles,clusterroles"
@@ -172,4 +235,5 @@ def test_an_uninstall_leaves_the_data_and_no_key_or_right(cluster, release):
         "persistentvolumeclaim/shared",
         "persistentvolumeclaim/tesferry-gateway-database",
     ]
-    assert cluster.objects("secrets", namespace=SERVICES) == []
+    secrets = cluster.objects("secrets", namespace=SERVICES)
+    assert {each["metadata"]["name"] for each in secrets} <= {"database"}  # The operator's own.

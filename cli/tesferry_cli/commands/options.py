@@ -73,8 +73,9 @@ task_argument = click.argument("task", type=click.File("rb"), callback=_read_tas
 config_option = click.option(
     "--config",
     metavar="FILE",
+    envvar="TESFERRY_CONFIG",
     callback=lambda context, parameter, path: load_config(path),
-    help="The config, in YAML or JSON.",
+    help="The config, in YAML or JSON. Default: TESFERRY_CONFIG.",
 )
 team_option = click.option(
     "--team", metavar="NAME", default=teams.DEFAULT, help="Act for this team of the config."

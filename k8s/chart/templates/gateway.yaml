@@ -25,7 +25,6 @@ container:
   args:
     - serve
     - gateway
-    - --config=/etc/tesferry/config/config.yaml
     - --listen=0.0.0.0:8000
     - --insecure # The Ingress serves TLS.
     - --metrics-listen=0.0.0.0:9090
@@ -35,6 +34,7 @@ container:
     - --planner-tls-key=/etc/tesferry/tls/tls.key
   env:
     - {{- include "tesferry.databaseVariable" . | nindent 6 }}
+    - {name: TESFERRY_CONFIG, value: /etc/tesferry/config/config.yaml} # Also for `keys`.
   ports:
     - {name: http, containerPort: 8000}
     - {name: metrics, containerPort: 9090}

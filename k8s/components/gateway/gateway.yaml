@@ -27,7 +27,6 @@ spec:
           args:
             - serve
             - gateway
-            - --config=/etc/tesferry/config/config.yaml
             - --listen=0.0.0.0:8000
             - --insecure # Your Ingress serves TLS.
             - --metrics-listen=0.0.0.0:9090
@@ -37,6 +36,7 @@ spec:
             - --planner-tls-key=/etc/tesferry/tls/tls.key
           env:
             - {name: TESFERRY_DATABASE, value: "sqlite:////var/lib/tesferry/gateway.db"}
+            - {name: TESFERRY_CONFIG, value: /etc/tesferry/config/config.yaml} # Also for `keys`.
           ports:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9090}

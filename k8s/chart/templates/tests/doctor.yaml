@@ -1,13 +1,16 @@
+{{/* Takes (list $ ENTRY), with an entry of "tesferry.namespaces". */}}
 {{- define "tesferry.doctorPod" -}}
-{{- $name := include "tesferry.name" . }}{{ $gateway := .Values.gateway -}}
-{{- $hasKeys := or (include "tesferry.keys" .Values.config | fromJson).GenericS3 (dig "Kubernetes" "Sidecar" "KeysSecret" "" .Values.config) -}}
+{{- $ := first . }}{{ $team := (last .).team }}{{ $section := (last .).section -}}
+{{- $name := include "tesferry.name" $ }}{{ $gateway := $.Values.gateway -}}
+{{- $hasKeys := or (include "tesferry.keys" $section | fromJson).GenericS3 (dig "Kubernetes" "Sidecar" "KeysSecret" "" $section) -}}
+{{- $checksGateway := and $gateway.enabled (not $team) -}}
 labels: {tesferry/client: "true", app.kubernetes.io/component: test}
 spec:
   serviceAccountName: {{ $name }}-planner
   restartPolicy: Never
   volumes:
-    {{- include "tesferry.storeVolumes" . | nindent 4 }}
-    - {{ include "tesferry.configVolume" . }}
+    {{- include "tesferry.storeVolumes" $ | nindent 4 }}
+    - {{ include "tesferry.configVolume" $ }}
     - {{- include "tesferry.tlsVolume" (print $name "-client-tls") | nindent 6 }}
 container:
   name: doctor
@@ -15,12 +18,12 @@ container:
     - doctor
     - --config=/etc/tesferry/config/config.yaml
     - --only=cluster
-    - --only=certificates
+    - {{ $team | empty | ternary "--only=certificates" (print "--team=" $team) }}
     {{- /* A cloud role is not this Pod's, so a bucket that needs one cannot be checked here. */}}
     {{- if $hasKeys }}
     - --only=buckets
     {{- end }}
-    {{- if $gateway.enabled }}
+    {{- if $checksGateway }}
     - --only=gateway
     - --gateway=http://{{ $name }}-gateway:8000
     {{- end }}
@@ -30,21 +33,26 @@ container:
     - --tls-cert=/etc/tesferry/tls/tls.crt
     - --tls-key=/etc/tesferry/tls/tls.key
   env:
-    - {name: TESFERRY_IMAGE, value: {{ include "tesferry.image" . | quote }}}
-    {{- include "tesferry.storeVariables" . | nindent 4 }}
-    {{- if and $gateway.enabled $gateway.database.secret }}
-    - {{- include "tesferry.databaseVariable" . | nindent 6 }}
+    - {name: TESFERRY_IMAGE, value: {{ include "tesferry.image" $ | quote }}}
+    {{- include "tesferry.storeVariables" $ | nindent 4 }}
+    {{- if and $checksGateway $gateway.database.secret }}
+    - {{- include "tesferry.databaseVariable" $ | nindent 6 }}
     {{- end }}
-  resources: {{ toJson .Values.planner.resources }}
+  resources: {{ toJson $.Values.planner.resources }}
   volumeMounts:
-    {{- include "tesferry.storeMounts" . | nindent 4 }}
+    {{- include "tesferry.storeMounts" $ | nindent 4 }}
     - {name: config, mountPath: /etc/tesferry/config}
     - {name: tls, mountPath: /etc/tesferry/tls}
 {{- end }}
 
-{{- $pod := include "tesferry.pod" (set (include "tesferry.doctorPod" . | fromYaml) "root" $) | fromYaml }}
-{{- $own := include "tesferry.metadata" (list $ "doctor") | fromYaml }}
+{{- /* One Pod for each namespace of tasks. */}}
+{{- range include "tesferry.namespaces" . | fromJsonArray }}
+{{- $pod := include "tesferry.pod" (set (include "tesferry.doctorPod" (list $ .) | fromYaml) "root" $) | fromYaml }}
+{{- $suffix := include "tesferry.shortened" (dict "name" (print "doctor-" .team | trimSuffix "-") "most" 26) }}
+{{- $own := include "tesferry.metadata" (list $ $suffix) | fromYaml }}
 {{- $_ := set $own "annotations" (dict "helm.sh/hook" "test") }}
+---
 apiVersion: v1
 kind: Pod
 {{ merge $pod (dict "metadata" $own) | toYaml }}
+{{- end }}
