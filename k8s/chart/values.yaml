@@ -102,6 +102,6 @@ certificates:
   generation: 1 # Raise it to have `builtin` renew them now.
   schedule: "17 3 * * *" # When renewals are looked for, and passed on by a rolling restart.
 
-# False if you may not create any. `doctor` then cannot see StorageClasses, and the planner cannot
-# use `persistentVolumeTemplates`.
+# False if you may not create any. `doctor` then cannot see StorageClasses, the planner cannot use
+# `persistentVolumeTemplates`, and no policy holds a team's Pods to their own task's objects.
 clusterRoles: true

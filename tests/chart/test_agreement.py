@@ -108,3 +108,18 @@ def test_volume_templates_bring_the_components_cluster_role(tmp_path):
     for kind in ("ClusterRole", "ClusterRoleBinding"):
         key = f"{kind}//tesferry-persistent-volumes"
         assert ours[key] == theirs[key]
+
+
+def test_a_team_has_the_same_namespace_and_policy(tmp_path):
+    team = {"namespace": "tesferry-tasks-a", "resources": [os.path.relpath(K8S / "team", tmp_path)]}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(team))
+    theirs = comparable(kustomize(tmp_path))
+    theirs |= {k: v for k, v in manifests(tmp_path, "own-records").items() if "Admission" in k}
+    ours = comparable(render({"config": {"Teams": [{"Name": "a"}]}}))
+    ours = {key: each for key, each in ours.items() if re.search("tasks-a|Admission", key)}
+    for objects in (ours, theirs):  # The chart chooses namespaces by name, and kustomize by label.
+        policy = objects["ValidatingAdmissionPolicy//tesferry-own-records"]
+        del policy["spec"]["matchConstraints"]["namespaceSelector"]
+        labels = objects["Namespace//tesferry-tasks-a"]["metadata"]["labels"]
+        assert labels.pop("tesferry/tasks" if objects is ours else "tesferry/team") == "true"
+    assert ours == theirs

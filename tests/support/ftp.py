@@ -69,7 +69,9 @@ class _Session(FTPHandler):
 
 
 @contextmanager
-def ftp_server(directory, *, users=None, without=(), most_connections=0, rule=lambda *_: None):
+def ftp_server(
+    directory, *, host="127.0.0.1", users=None, without=(), most_connections=0, rule=lambda *_: None
+):
     """`users` maps names to passwords, and by default is `anonymous` alone. All may write."""
     record, authorizer = FtpServer(rule), DummyAuthorizer()
     with warnings.catch_warnings():
@@ -78,7 +80,7 @@ def ftp_server(directory, *, users=None, without=(), most_connections=0, rule=la
             authorizer.add_user(name, password, str(directory), perm="elradfmwMT")
     commands = {name: how for name, how in FTPHandler.proto_cmds.items() if name not in without}
     settings = {"record": record, "authorizer": authorizer, "proto_cmds": commands}
-    server = FTPServer(("127.0.0.1", 0), type("Session", (_Session,), settings), ioloop=IOLoop())
+    server = FTPServer((host, 0), type("Session", (_Session,), settings), ioloop=IOLoop())
     server.max_cons_per_ip = most_connections
     record.port = server.address[1]
     stop = threading.Event()

@@ -30,8 +30,9 @@ _PLANNER_IS_SILENT = "The planner does not answer, so this is the last that was 
 # These would fail every queued task alike, and the operator can mend them while tasks wait.
 _OPERATORS_FAULTS = {Reason.REASON_UNAUTHENTICATED, Reason.REASON_ACCESS_DENIED}
 _RECORD_IS_GONE = (
-    "The cluster has no record of the task, so its result is unknown. The record was deleted, or "
-    "it outlived Kubernetes.RecordTTL while no gateway was running. Submit the task again."
+    "The cluster has no record of the task, so its result is unknown. The record or its team was "
+    "deleted, or it outlived Kubernetes.RecordTTL while no gateway was running. Submit the task "
+    "again."
 )
 
 
