@@ -8,6 +8,7 @@ from tesferry_kube.api import Api
 from tests.engines.wdl import Cromwell
 from tests.k8s.harness import HERE, TASKS, manifest, running_cluster
 from tests.k8s.lab import open_lab
+from tests.support.release import extract_release
 
 _AT_ONCE = 9
 # After this, a test that hangs fails alone, and the others report their own outcomes.
@@ -18,12 +19,10 @@ _started = {}
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests that have the cluster to themselves go first, and then the slowest."""
-    for item in items:
-        if item.path.parent == HERE:
-            item.add_marker(pytest.mark.k8s)
-            item.add_marker(pytest.mark.timeout(1800))
-    items.sort(key=lambda item: (_overlaps(item), _overlaps(item) and item.path.name not in _SLOW))
+    for item in filter(_is_here, items):
+        item.add_marker(pytest.mark.k8s)
+        item.add_marker(pytest.mark.timeout(1800))
+    items.sort(key=_turn)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,16 +41,30 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+def _is_here(item):
+    return item.path.parent == HERE
+
+
 def _overlaps(item):
-    return item.path.parent == HERE and "lab" in item.fixturenames
+    return _is_here(item) and "lab" in item.fixturenames
+
+
+def _turn(item):
+    """Tests that run alone go first, in an order that deploys each overlay once."""
+    if _overlaps(item):
+        return 2 if item.path.name in _SLOW else 3
+    return int(_is_here(item) and item.path.name == "test_input_cache.py")
 
 
 @pytest.fixture(scope="session")
-def cluster(request):
-    if any(item.path.name == "test_chart.py" for item in request.session.items):
+def cluster(request, tmp_path_factory):
+    files, release = {item.path.name for item in request.session.items if _is_here(item)}, ""
+    if "test_restarts.py" in files:
+        extract_release(release := tmp_path_factory.mktemp("release"))
+    if "test_chart.py" in files:
         Cromwell()  # It installs itself, which it could not do from the cluster's network.
-    with running_cluster() as cluster:
-        if any(item.path.name == "test_deployment.py" for item in request.session.items):
+    with running_cluster(release=release) as cluster:
+        if "test_deployment.py" in files:
             cluster.first_warnings = cluster.deploy(".")
         default = manifest("StorageClass", "node", "storage.k8s.io/v1")
         default["metadata"]["annotations"] = {"storageclass.kubernetes.io/is-default-class": "true"}

@@ -1,16 +1,13 @@
 """Tasks outlive an upgrade, the services and the API server. These tests run one at a time."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from contextlib import closing
 
 from tesferry.rpc.connection import Connection
 from tesferry.v1.planner_pb2 import ListTasksRequest
 from tesferry.v1.planner_pb2_grpc import PlannerStub
-from tests.k8s.harness import HERE, address_of, eventually
+from tests.k8s.harness import address_of, eventually
 from tests.k8s.lab import (
     AWAIT_GO,
     assert_complete,
@@ -28,8 +25,6 @@ from tests.support.release import extract_release
 def released_overlay(directory):
     """The release's own `local` overlay, with an image that is built from its source."""
     extract_release(directory)
-    build = (HERE / "cluster/images", "release", directory)
-    subprocess.run(build, check=True, env=os.environ | {"PYTHON": sys.executable})
     overlay = directory / "k8s/overlays/released"
     overlay.mkdir()
     images = [{"name": "tesferry", "newTag": "release"}]
