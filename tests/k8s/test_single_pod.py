@@ -58,7 +58,9 @@ def test_an_executor_resolves_names_but_cannot_change_how_the_sidecar_does(lab):
 
 
 def test_nothing_that_an_executor_writes_advances_its_task(lab):
-    forge = """for name in gate lease stdout done exit 1/gate ../1/gate; do
+    # Before the worker holds the lease, a write to it would only stop this executor.
+    forge = """until [ -s /.tesferry/lease ]; do sleep 0.2; done
+        for name in gate lease stdout done exit 1/gate ../1/gate; do
         echo 0 > /.tesferry/$name; done; : > /.tesferry/gate; echo 0 > /dev/termination-log"""
     script = f"echo early > /v/f; {forge}; touch /v/forged; {AWAIT_GO}; echo final > /v/f; exit 7"
     outputs = [{"path": "/v/f", "url": lab.bucket.url("forged")}]

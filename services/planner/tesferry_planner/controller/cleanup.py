@@ -68,6 +68,13 @@ def tidy(record: Record, view: LiveView) -> Cleanup:
     return Cleanup.DONE if record.head.tidy else Cleanup.UNDER_WAY
 
 
+def delete_finished_worker(record: Record, view: LiveView) -> None:
+    """For a task that awaits its bucket. Even a finished Pod holds its ephemeral volume."""
+    workers = with_role(view.pods(record), "worker")
+    if workers and not any(map(pods.is_live, workers)):
+        record.api.delete_all("Job", record.owned | {names.ROLE: "worker"})
+
+
 def delete_orphaned_volumes(api: Api, heads: Cache[Record]) -> None:
     """Kubernetes collects a deleted head's other objects, but a volume cannot name it as owner."""
     for volume in api.all("PersistentVolume", {names.NAMESPACE: api.namespace, names.OWNER: ""}):

@@ -59,6 +59,8 @@ class Reconciler:
         if head.HasField("hand_over"):
             self.lines.leave(record.name)
             self._verifications.ensure(record)
+            if head.status.waiting.count:
+                cleanup.delete_finished_worker(record, self._view)
             return True
         clock = self._clocks.setdefault(record.name, pods.StartClock(head))
         diagnosis = self._start(record, clock) if head.needs_job else self._supervise(record, clock)
