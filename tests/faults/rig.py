@@ -5,6 +5,7 @@ import math
 import os
 import random
 import re
+import select
 import sys
 import threading
 import time
@@ -154,6 +155,7 @@ def running_rig(server, directory, seed, **write_settings):
     rig = Rig(seed, server.new_bucket(), directory)
     with fault_proxy(server.endpoint, rig.fault_for) as proxy:
         proxy.requests = deque(maxlen=0)
+        proxy.verify_request = _is_still_connected
         config = mounted_config(rig.bucket, write=rig.mount, **write_settings)
         config["GenericS3"][0]["Endpoint"] = proxy.endpoint
         config["Transfer"] = {"PartSizeMiB": PART_MIB, "IdleTimeout": "2s"}
@@ -164,6 +166,13 @@ def running_rig(server, directory, seed, **write_settings):
             rig.fleet.client() as rig.client,
         ):
             yield rig
+
+
+def _is_still_connected(connection, address):
+    """A proxy that serves clients who have given up falls ever further behind those who retry."""
+    hang_ups = select.poll()
+    hang_ups.register(connection, select.POLLRDHUP)
+    return not hang_ups.poll(0)
 
 
 @contextmanager
