@@ -53,11 +53,12 @@ class KeySource:
         """The keys to sign with now, or None for an anonymous entry."""
         if self._entry.anonymous:
             return None
-        with self._lock:
-            if self.stamps is None or self._is_outdated():
-                self._load()
-            found = self._found
-        if found is None:
+        # Most requests skip the lock, which many threads would otherwise queue for.
+        if self.stamps is None or self._is_check_due():
+            with self._lock:
+                if self.stamps is None or self._is_outdated():
+                    self._load()
+        if (found := self._found) is None:
             from botocore.exceptions import NoCredentialsError
 
             raise NoCredentialsError
@@ -74,8 +75,11 @@ class KeySource:
                 self.stamps = None
         return self.current()
 
+    def _is_check_due(self) -> bool:
+        return time.monotonic() >= self._checked_at + self._recheck_seconds
+
     def _is_outdated(self) -> bool:
-        if time.monotonic() < self._checked_at + self._recheck_seconds:
+        if not self._is_check_due():
             return False
         self._checked_at = time.monotonic()
         return self._found is None or self.stamps != _file_stamps()

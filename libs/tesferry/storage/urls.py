@@ -58,6 +58,8 @@ class DrsObject(NamedTuple):
 
 def scheme(url: str) -> str:
     """The scheme in lower case: `file` for a bare absolute path, "" if there is none."""
+    if url.startswith("s3://"):  # This is asked several times for each file.
+        return "s3"
     if url.startswith("/"):
         return "file"
     match = _SCHEME.match(url)

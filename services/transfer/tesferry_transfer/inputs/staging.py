@@ -10,8 +10,8 @@ from tesferry.files.rooted import Root
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedInput, StoragePlan
-from tesferry.v1.task_pb2 import FileType
-from tesferry.v1.transfer_pb2 import FileResult, Route
+from tesferry.v1.task_pb2 import DIRECTORY, FILE
+from tesferry.v1.transfer_pb2 import ROUTE_BIND, ROUTE_INLINE, ROUTE_MOUNT, FileResult
 from tesferry_transfer.filesystem.file_info import plausible_time
 from tesferry_transfer.filesystem.listed_names import check_found_path
 from tesferry_transfer.filesystem.source import write_at
@@ -77,26 +77,26 @@ class Stager:
             raise from_os_error(error, path) from None
 
     def _stage_content(self, entry: PlannedInput, item: Item) -> Steps:
-        item.route, content = Route.ROUTE_INLINE, entry.content.encode()
+        item.route, content = ROUTE_INLINE, entry.content.encode()
         if self._claims.take(item.path, ""):
             with self._replacing(item.path) as temporary:
                 write_at(temporary.fd, content, 0)
-            result = item.result(FileType.FILE, len(content))
-            result.warning = type_warning(item.path, entry.type, FileType.FILE)
+            result = item.result(FILE, len(content))
+            result.warning = type_warning(item.path, entry.type, FILE)
             yield result
 
     def _stage_url(self, entry: PlannedInput, item: Item) -> Steps:
         """Try the declared kind, by default a file, and then the other."""
         store, item.url = self._stores.for_input(entry.url)
-        item.route = Route.ROUTE_BIND if entry.path in self._bound else store.route
-        if item.route == Route.ROUTE_BIND and store.route != Route.ROUTE_MOUNT:
+        item.route = ROUTE_BIND if entry.path in self._bound else store.route
+        if item.route == ROUTE_BIND and store.route != ROUTE_MOUNT:
             raise StorageError(
                 Reason.REASON_INVALID_CONFIG,
                 "the plan binds it, but no read route applies. Give the transfer service the "
                 "planner's GenericS3 Endpoint for this bucket.",
             )
         first, second = self._stage_file(store, item), self._stage_directory(store, item)
-        if entry.type == FileType.DIRECTORY:
+        if entry.type == DIRECTORY:
             first, second = second, first
         try:
             yield from first
@@ -113,9 +113,9 @@ class Stager:
             yield from steps
 
     def _stage_file(self, store: Store, item: Item) -> Steps:
-        if item.route == Route.ROUTE_BIND:
+        if item.route == ROUTE_BIND:
             info = self._call.retrier.run(item.route, store.stat, item.url)
-            yield item.result(FileType.FILE, info.size or 0)
+            yield item.result(FILE, info.size or 0)
             return
         with self._replacing(item.path) as temporary:
             download = self._fetch(store, item, temporary.fd)
@@ -125,7 +125,7 @@ class Stager:
             if download.mtime_ns is not None:
                 temporary.mtime_ns = plausible_time(download.mtime_ns, self._call.meter.began_ns)
         if is_first:
-            result = item.result(FileType.FILE, download.size)
+            result = item.result(FILE, download.size)
             result.evidence, result.warning = download.evidence, download.warning
             yield result
 
@@ -141,7 +141,7 @@ class Stager:
         page = self._call.retrier.run(item.route, store.list, item.url, cursor)
         if not cursor:
             self._make_directory(item)
-            yield item.result(FileType.DIRECTORY)
+            yield item.result(DIRECTORY)
         children = []
         for entry in page.entries:
             if not _is_temporary(entry):
@@ -162,7 +162,7 @@ class Stager:
             yield from self._stage_file(store, item)
 
     def _make_directory(self, item: Item) -> None:
-        if item.route != Route.ROUTE_BIND:
+        if item.route != ROUTE_BIND:
             self._workspace.make_directory(item.path, DIRECTORY_MODE)
 
     @contextmanager

@@ -46,10 +46,11 @@ class Call:
 
     def open_once(self, key: Hashable, make: Callable[[], C]) -> C:
         """What `make` opens, shared under `key` until the call is closed."""
-        with self._opening:
-            if key not in self._opened:
-                self._opened[key] = make()
-            opened: C = self._opened[key]
+        if key not in self._opened:
+            with self._opening:
+                if key not in self._opened:
+                    self._opened[key] = make()
+        opened: C = self._opened[key]
         return opened
 
     @contextmanager

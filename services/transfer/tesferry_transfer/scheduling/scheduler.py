@@ -13,7 +13,7 @@ from tesferry.errors import InvalidError, TesferryError, from_os_error
 from tesferry.process.logs import label
 from tesferry.rpc import parts
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.task_pb2 import FileType
+from tesferry.v1.task_pb2 import FILE
 from tesferry.v1.transfer_pb2 import FileResult, Progress, Route
 from tesferry_transfer import metrics
 from tesferry_transfer.scheduling.call import Call
@@ -166,7 +166,7 @@ class Schedule:
         for result in results:
             if result.HasField("failure"):
                 self._count_failure(result)
-            elif result.type == FileType.FILE:
+            elif result.type == FILE:
                 files[result.route] += 1
                 sizes[result.route] += result.size_bytes
             if result.warning:

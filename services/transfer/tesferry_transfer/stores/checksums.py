@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from tesferry.v1.config_pb2 import DigestKind
+from tesferry.v1.config_pb2 import DIGEST_KIND_CHECKSUM, DIGEST_KIND_ETAG, DIGEST_KIND_METADATA
 
 if TYPE_CHECKING:
     from tesferry_transfer.stores.curl.response import Response
@@ -70,10 +70,10 @@ class DigestPolicy:
     def offered_by(self, response: "Response") -> list[ExpectedDigest]:
         """The server's best checksum and tesferry's own digest. An ETag serves if neither does."""
         found: list[ExpectedDigest] = []
-        if DigestKind.DIGEST_KIND_METADATA not in self._ignored:
+        if DIGEST_KIND_METADATA not in self._ignored:
             found += self._from_metadata(response)
         is_offered = not _CHECKSUM_HEADERS.isdisjoint(response.headers)
-        if is_offered and DigestKind.DIGEST_KIND_CHECKSUM not in self._ignored:
+        if is_offered and DIGEST_KIND_CHECKSUM not in self._ignored:
             # A checksum of parts costs requests of its own, so it is the last choice.
             may_use_parts = self._is_s3 and not found
             usable = [
@@ -81,7 +81,7 @@ class DigestPolicy:
             ]
             usable.sort(key=lambda each: (each.part_count, list(_SIZES).index(each.algorithm)))
             found[:0] = usable[:1]
-        if not found and DigestKind.DIGEST_KIND_ETAG not in self._ignored:
+        if not found and DIGEST_KIND_ETAG not in self._ignored:
             found += self._from_etag(response)
         return found
 

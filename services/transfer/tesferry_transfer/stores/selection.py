@@ -16,8 +16,6 @@ from tesferry_transfer.stores import clouds
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Store
 from tesferry_transfer.stores.curl.client import CallClient, ConnectionPool
-from tesferry_transfer.stores.drs.store import DrsStore
-from tesferry_transfer.stores.ftp.store import FtpStore
 from tesferry_transfer.stores.http import HttpStore
 from tesferry_transfer.stores.logins import Logins
 from tesferry_transfer.stores.mount import MountStore
@@ -70,8 +68,12 @@ class Backends:
             case "http" | "https":
                 return self.http(call)
             case "drs":
+                from tesferry_transfer.stores.drs.store import DrsStore
+
                 return DrsStore(self.config, self.http(call), store_for)
             case "ftp":
+                from tesferry_transfer.stores.ftp.store import FtpStore
+
                 return FtpStore(
                     self._guard,
                     call.cancel,

@@ -4,7 +4,6 @@ import errno
 import math
 import os
 import re
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,30 +29,32 @@ class ConnectionPool:
     """One for a process, used from any thread.
 
     A `guard` judges each address that is connected to, except a proxy's.
+
+    It has no lock, which threads would queue for at every request. An idle connection belongs to
+    the thread that pops it from the dictionary.
     """
 
     def __init__(self, timeout: float, most_idle: int, guard: Guard | None = None) -> None:
         self.timeout = timeout
         self._most_idle = most_idle
         self._guard = guard
-        self._idle: list[tuple[float, Connection]] = []
-        self._lock = threading.Lock()
+        self._idle: dict[Connection, float] = {}  # Oldest first, each with its expiry.
         self.proxy_for = lru_cache(256)(proxies.proxy_for)
 
     def close(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop()[1].close()
+        for connection in list(self._idle):
+            self._discard(connection)
 
     def take(self, origin: Origin) -> Connection:
         """An idle connection to this server, or else a new one."""
-        now = time.monotonic()
-        with self._lock:
-            while self._idle and self._idle[0][0] < now:
-                self._idle.pop(0)[1].close()
-            for index in reversed(range(len(self._idle))):
-                if self._idle[index][1].origin == origin:
-                    return self._idle.pop(index)[1]
+        now, idle = time.monotonic(), list(self._idle)
+        for connection in idle:
+            if self._idle.get(connection, 0) >= now:
+                break
+            self._discard(connection)
+        for connection in reversed(idle):
+            if connection.origin == origin and self._idle.pop(connection, None):
+                return connection
         if not origin.authority.isascii():
             raise failures.unsendable()
         proxy = self.proxy_for(origin)
@@ -64,10 +65,13 @@ class ConnectionPool:
             raise from_os_error(OSError(errno.EMFILE, os.strerror(errno.EMFILE))) from None
 
     def keep(self, connection: Connection) -> None:
-        with self._lock:
-            self._idle.append((time.monotonic() + _IDLE_SECONDS, connection))
-            if len(self._idle) > self._most_idle:
-                self._idle.pop(0)[1].close()
+        self._idle[connection] = time.monotonic() + _IDLE_SECONDS
+        for oldest in list(self._idle)[: -self._most_idle]:
+            self._discard(oldest)
+
+    def _discard(self, connection: Connection) -> None:
+        if self._idle.pop(connection, None):
+            connection.close()
 
 
 class CallClient:
