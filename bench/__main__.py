@@ -8,19 +8,23 @@ from pathlib import Path
 
 import click
 
-from bench import api, cache, cluster, gateway, mounts, replicas, scale
+from bench import api, cache, cluster, costs, gateway, mounts, replicas, scale
 from bench.chart import chart
 from bench.figures import HEADER, command
 from tests.support.s3 import KEY, REGION, SECRET, S3Server, minio_server
 
+LONG_CASES = (
+    *(gateway.history, gateway.polls, gateway.burst, gateway.ending),
+    *(cluster.cluster, cluster.quota),
+)
 CASES = {
     case.__name__: case
     for case in (
         *(api.small, api.entries, api.latency, api.large, api.filer),
+        *(costs.checking, costs.pinning),
         *(mounts.mounted, mounts.clone, mounts.bind),
         *(cache.scatter, cache.cached),
-        *(gateway.history, gateway.polls, gateway.burst, gateway.ending),
-        *(cluster.cluster, cluster.quota),
+        *LONG_CASES,
         *(scale.verifying, replicas.replicas, scale.startup, scale.planning, scale.memory),
     )
 }
@@ -34,14 +38,21 @@ class Lab:
     minio: S3Server
     rounds: int
     all_peers: bool
+    short: bool
+
+    @property
+    def side_rounds(self):
+        """The rounds for a variant of another row."""
+        return 1 if self.short else self.rounds
 
 
 @click.command()
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--all-peers/--s5cmd-only", default=True, help="Also time rclone and the aws cli.")
+@click.option("--short", is_flag=True, help="Fewer files and rounds, and no gateway or cluster.")
 @click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="Draw an SVG here.")
-def main(cases, rounds, all_peers, chart_path):
+def main(cases, rounds, all_peers, short, chart_path):
     if all_peers and not api.AWS.exists():
         command(sys.executable, "-m", "venv", api.AWS.parents[1])()
         command(api.AWS.with_name("pip"), "install", "awscli")()
@@ -55,11 +66,11 @@ def main(cases, rounds, all_peers, chart_path):
     }
     print(HEADER, flush=True)
     figures = []
-    for name in cases or CASES:
+    for name in cases or [n for n, case in CASES.items() if not (short and case in LONG_CASES)]:
         with tempfile.TemporaryDirectory() as top, minio_server(Path(top, "minio")) as minio:
             os.environ["AWS_ENDPOINT_URL"] = minio.endpoint
             Path(top, "scratch").mkdir()
-            for figure in CASES[name](Lab(Path(top, "scratch"), minio, rounds, all_peers)):
+            for figure in CASES[name](Lab(Path(top, "scratch"), minio, rounds, all_peers, short)):
                 print(figure.row(), flush=True)
                 figures.append(figure)
     if chart_path:

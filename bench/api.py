@@ -24,7 +24,7 @@ TARGET = 1.25
 
 def small(lab):
     course = Course(lab, 2000, 16 * KIB)
-    yield from course.both_ways("2,000 x 16 KiB", all_peers=lab.all_peers)
+    yield from course.both_ways("2,000 x 16 KiB", 0.9, lab.rounds, all_peers=lab.all_peers)
     yield from course.both_ways("2,000 x 16 KiB, no config file", configured=False)
 
 
@@ -40,7 +40,7 @@ def latency(lab):
 
 
 def large(lab):
-    yield from Course(lab, 1, GIB).both_ways("1 GiB", all_peers=lab.all_peers)
+    yield from Course(lab, 1, GIB).both_ways("1 GiB", 1.0, lab.rounds, all_peers=lab.all_peers)
 
 
 def filer(lab):
@@ -72,9 +72,10 @@ class Course:
     def s5cmd(self, *arguments):
         return command("s5cmd", "--endpoint-url", os.environ["AWS_ENDPOINT_URL"], *arguments)
 
-    def both_ways(self, name, **options):
+    def both_ways(self, name, target=TARGET, rounds=None, **options):
         scratch = self.lab.scratch
-        shared = {"rounds": self.lab.rounds, "target": TARGET, "once": ("rclone", "aws")}
+        rounds = rounds or self.lab.side_rounds
+        shared = {"rounds": rounds, "target": target, "once": ("rclone", "aws")}
         yield race(
             f"{name}, down",
             self.contenders("inputs", "in", **options),

@@ -13,7 +13,7 @@ class Figure:
 
     name: str
     values: list
-    target: float
+    target: float | None
     unit: str = "x"
     seconds: dict = field(default_factory=dict)
     note: str = ""
@@ -25,12 +25,14 @@ class Figure:
 
     def row(self):
         spread = f" ({min(self.values):.3g} to {max(self.values):.3g})" * (len(self.values) > 1)
-        is_met = self.median >= self.target if self.is_minimum else self.median <= self.target
-        verdict = "met" if is_met else "**missed**"
+        target = verdict = ""
+        if self.target is not None:
+            is_met = self.median >= self.target if self.is_minimum else self.median <= self.target
+            target, verdict = f"{self.target:g} {self.unit}", "met" if is_met else "**missed**"
         times = [f"{who} {statistics.median(each):.3g} s" for who, each in self.seconds.items()]
         details = ", ".join(filter(None, [*times, self.note]))
         return (
-            f"| {self.name} | {self.median:.3g} {self.unit}{spread} | {self.target:g} {self.unit} "
+            f"| {self.name} | {self.median:.3g} {self.unit}{spread} | {target} "
             f"| {verdict} | {details} |"
         )
 
@@ -59,10 +61,11 @@ def race(name, contenders, *, rounds, target, prepare=lambda: None, check=lambda
 
 
 def command(*arguments):
-    """A function that runs a command to a successful end."""
+    """A function that runs a command to a successful end, and returns its stdout."""
 
     def run():
         ended = subprocess.run(list(map(str, arguments)), capture_output=True, check=False)
         assert ended.returncode == 0, (arguments, ended.stdout[-2000:], ended.stderr[-2000:])
+        return ended.stdout
 
     return run

@@ -12,12 +12,12 @@ from tests.support.services import task_of
 
 
 def mounted(lab):
-    for name, count, size in (("1 GiB", 1, GIB), ("10,000 x 16 KiB", 10_000, 16 * KIB)):
-        yield from _both_ways(lab, lab.scratch, name, count, size)
+    yield from _both_ways(lab, "1 GiB", 1, GIB, read_target=1.25, write_target=1.5)
+    yield from _both_ways(lab, "10,000 x 16 KiB", 10_000, 16 * KIB, read_target=2, write_target=3)
 
 
-def _both_ways(lab, scratch, name, count, size):
-    bucket = lab.minio.new_bucket()
+def _both_ways(lab, name, count, size, *, read_target, write_target):
+    bucket, scratch = lab.minio.new_bucket(), lab.scratch
     read, workspace, write = (scratch / part for part in ("read", "workspace", "write"))
     empty(read)
     digests = make_files(read / "d", count, size)
@@ -37,7 +37,7 @@ def _both_ways(lab, scratch, name, count, size):
             prepare=lambda: empty(workspace),
             check=lambda: expect(digests_on_disk(workspace / "d"), digests),
             rounds=lab.rounds,
-            target=1.25,
+            target=read_target,
         )
         yield race(
             f"Mounted write, {name}",
@@ -50,7 +50,7 @@ def _both_ways(lab, scratch, name, count, size):
             prepare=lambda: empty(write),
             check=lambda: expect(digests_on_disk(write / "d"), digests),
             rounds=lab.rounds,
-            target=1.5,
+            target=write_target,
         )
 
 

@@ -40,6 +40,6 @@ def replicas(lab):
         yield race(
             f"Verifying {COUNT:,} outputs at 100 requests a second each: four verifiers over one",
             {"four": verifying(addresses), "one": verifying(addresses[:1])},
-            rounds=min(lab.rounds, 2),
+            rounds=min(lab.side_rounds, 2),
             target=0.35,
         )

@@ -18,8 +18,6 @@ from tests.support.processes import BIN, background, free_port, port_is_open
 from tests.support.proxy import answer, fault_proxy
 from tests.support.services import task_of
 
-EXPORT_DELAY = 60
-
 
 def startup(lab):
     def until_serving():
@@ -54,16 +52,16 @@ def planning(lab):
 
 
 def memory(lab):
-    peaks, _ = _round_trip(lab, 1, 10 * GIB)
-    yield Figure("Peak memory, one 10 GiB file, up and down", [max(peaks)], 300, "MiB")
-    _, few = _round_trip(lab, 10_000, KIB)
-    peaks, many = _round_trip(lab, 100_000, KIB)
-    yield Figure("Peak memory, 100,000 files, up and down", [max(peaks)], 300, "MiB")
+    gib, count = (2, 20_000) if lab.short else (10, 100_000)
+    peaks, _ = _round_trip(lab, 1, gib * GIB)
+    yield Figure(f"Peak memory, one {gib} GiB file, up and down", [max(peaks)], 300, "MiB")
+    _, few = _round_trip(lab, count // 10, KIB)
+    peaks, many = _round_trip(lab, count, KIB)
+    yield Figure(f"Peak memory, {count:,} files, up and down", [max(peaks)], 300, "MiB")
     for way, small, large in zip(("up", "down"), few, many, strict=True):
-        name = f"Time per file at 100,000 over 10,000, {way}"
-        yield Figure(
-            name, [large / small / 10], 1.3, seconds={"100,000": [large], "10,000": [small]}
-        )
+        name = f"Time per file at {count:,} over {count // 10:,}, {way}"
+        seconds = {f"{count:,}": [large], f"{count // 10:,}": [small]}
+        yield Figure(name, [large / small / 10], 1.3, seconds=seconds)
 
 
 def _round_trip(lab, count, size):
@@ -89,25 +87,27 @@ def _round_trip(lab, count, size):
 
 
 def verifying(lab):
-    lag, _ = _late_export(lab, lab.minio.endpoint)
-    yield Figure("10,000 late outputs: COMPLETE after the last export", [lag], 5, "s")
+    count, delay = (5000, 15) if lab.short else (10_000, 60)
+    lag = _late_export(lab, lab.minio.endpoint, count, delay)
+    name = f"{count:,} outputs exported {delay} s late: COMPLETE after the last export"
+    yield Figure(name, [lag], 5, "s")
     with fault_proxy(lab.minio.endpoint) as proxy:
-        _, count = _late_export(lab, proxy.endpoint)
+        _late_export(lab, proxy.endpoint, count, delay)
     yield Figure("The same: S3 requests per file", [len(proxy.requests) / count], 3, "")
 
     def no_listing(request):
         return answer(403) if "list-type" in request.query else None
 
     with fault_proxy(lab.minio.endpoint, no_listing) as proxy:
-        lag, _ = _late_export(lab, proxy.endpoint, RequestsPerSecond=300)
+        lag = _late_export(lab, proxy.endpoint, count, delay, RequestsPerSecond=300)
     busiest = max(Counter(request.time // 10 for request in proxy.requests).values()) / 10
     name = "The same, listing refused and capped at 300/s: busiest 10 s"
     yield Figure(name, [busiest], 300, "/s", note=f"COMPLETE {lag:.0f} s after the last export")
 
 
-def _late_export(lab, endpoint, **settings):
+def _late_export(lab, endpoint, count, delay, **settings):
     """The seconds from the last export to the verdict. s5cmd stands in for the driver."""
-    bucket, count = lab.minio.new_bucket(), 10_000
+    bucket = lab.minio.new_bucket()
     workspace, mount = lab.scratch / "workspace", lab.scratch / "mount"
     empty(workspace)
     empty(mount)
@@ -117,7 +117,7 @@ def _late_export(lab, endpoint, **settings):
     export = ("--endpoint-url", lab.minio.endpoint, "cp", f"{mount}/*", bucket.url("results/"))
 
     def driver():
-        time.sleep(EXPORT_DELAY)
+        time.sleep(delay)
         command("s5cmd", *export)()
         return time.perf_counter()
 
@@ -128,4 +128,4 @@ def _late_export(lab, endpoint, **settings):
         verification = client.verify(proof).check()
         ended = time.perf_counter()
     assert len(verification.outputs) == count
-    return ended - exported.result(), count
+    return ended - exported.result()
