@@ -98,11 +98,12 @@ def test_the_example_alerts_and_the_manual_name_real_metrics(fleet):
             assert {*grouped, *matched} <= labels[name]
             assert {word for value in matched.values() for word in value.split("|")} <= reasons
 
-    documented = set(
-        re.findall(
-            r"^\| `(tesferry_\w+)`", (ROOT / "docs/operating/operations.md").read_text(), re.M
-        )
-    )
+    page = (ROOT / "docs/operating/operations.md").read_text()
+    of_tasks = re.findall(r"^\| `…(\w+)`", page, re.M)
+    documented = {
+        *re.findall(r"^\| `(tesferry_\w+)`", page, re.M),
+        *(f"tesferry_planner{name}" for name in of_tasks[2:]),
+    }
     families = (family for served in fleet.values() for family in served.families())
     assert documented == {
         family.name + "_total" * (family.type == "counter")

@@ -68,8 +68,9 @@ def publish(shared, disk, mount):
 
 def test_files_share_a_sync_that_began_after_they_were_written(disk, publish):
     def until_others_wait():
-        while len(disk.finished - disk.durable) < 4 and len(disk.finished) < len(FILES):
-            time.sleep(0.001)
+        for _ in range(50):  # Near the end, too few threads have files left.
+            if len(disk.finished - disk.durable) < 4:
+                time.sleep(0.001)
 
     disk.during_syncfs = until_others_wait
 

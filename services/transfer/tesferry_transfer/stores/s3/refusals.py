@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Callable
 from typing import TypeVar
 from xml.etree import ElementTree
@@ -19,7 +18,6 @@ T = TypeVar("T")
 _DOCUMENT_BYTES = 16 * MIB
 _WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _NEEDS_MD5 = re.compile("content-md5.* required|missing.* content-md5", re.IGNORECASE)
-_GREATEST_SKEW_SECONDS = 15 * 60
 # A cloud's credential service cannot be told from its absence, so it is waited for only briefly.
 _NO_KEYS_PATIENCE_SECONDS = 5
 
@@ -208,8 +206,7 @@ def _meaning(response: Response, code: str, text: str) -> tuple[Reason.ValueType
     if response.status == 400 and _NEEDS_MD5.search(text):
         code = "MissingContentMD5"
     if not code and response.status == 403:
-        skew = abs((response.time("date") or time.time()) - time.time())
-        code = "RequestTimeTooSkewed" if skew > _GREATEST_SKEW_SECONDS else "AccessDenied"
+        code = "RequestTimeTooSkewed" if response.shows_clock_skew() else "AccessDenied"
     if meaning := _MEANINGS.get(code) or _MEANINGS.get(code.partition(".")[0]):
         return meaning
     # 498 is the rate limit of Swift, and an error inside a 200 is the server's own fault.
