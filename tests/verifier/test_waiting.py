@@ -142,7 +142,7 @@ def test_200_calls_share_a_bounded_pool(rig):
     client = rig.replica(PollInterval="1s")
     calls = [rig.start(rig.receipt(), client=client) for _ in range(200)]
     wait_until(lambda: metric("pending_receipts") == 200)
-    assert 0 < sum(thread.name.startswith("look") for thread in threading.enumerate()) <= 48
+    assert 0 < sum(thread.name.startswith("head") for thread in threading.enumerate()) <= 48
     rig.proxy.rule = lambda request: None
     assert [call.evidence() for call in calls] == [["etag"]] * 200
 
