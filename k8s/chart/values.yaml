@@ -25,6 +25,8 @@ tasks:
   # `restricted` needs Kubernetes.RunAsUser, and a cache on each node's disk needs `privileged`.
   podSecurity: baseline
   serviceAccountAnnotations: {} # Such as a cloud role.
+  # `split` workers need this for a role that comes from a link-local address, as on GKE.
+  workersReachMetadata: true
   quota: {} # A ResourceQuota's `hard`. Tasks that do not fit wait.
   # Makes the claim `shared`, for `file:` URLs below `path`. Cromwell and Sprocket need it.
   sharedVolume:

@@ -3,6 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - ../base/tasks
+  - network.yaml
 patches:
   # No certificate is ever written here, and the base has the cluster-wide objects.
   - target: {name: certificates|tesferry-doctor}

@@ -62,26 +62,16 @@ def _overlaps(config: Config, own: Config) -> Iterator[Problem]:
         yield "Kubernetes.JobsNamespace", "is the top level's. Give the team its own."
     base = own.shared_volume.container_base_path
     private = {"Worker.WorkDir": config.worker.work_dir}
-    private |= dict(_login_files(config, "the top level"))
+    private |= {f"{key} of the top level": path for key, path in teams.login_files(config)}
     for team in config.teams:
         if team.name != own.serves_team and namespace == team.kubernetes.jobs_namespace != "":
             yield "Kubernetes.JobsNamespace", f"is also that of {team.name}. Give each its own."
-        private |= dict(_login_files(team, team.name))
+        private |= {f"{key} of {team.name}": path for key, path in teams.login_files(team)}
         if team.name != own.serves_team and not own.kubernetes.sidecar.transfer_claim:
             private[f"the SharedVolume of {team.name}"] = team.shared_volume.container_base_path
     for what, path in private.items():
         if base and path and paths.contains(paths.normalise(base), paths.normalise(path)):
             yield "SharedVolume", f"holds {what}, which its tasks could then read. Move one."
-
-
-def _login_files(section: Config | Team, owner: str) -> Iterator[tuple[str, str]]:
-    yield f"the NetrcFile of {owner}", section.transfer.netrc_file
-    for index, gcs in enumerate(section.gcs):
-        yield f"GCS[{index}].CredentialsFile of {owner}", gcs.credentials_file
-    for index, azure in enumerate(section.azure_blob):
-        yield f"AzureBlob[{index}].TokenFile of {owner}", azure.token_file
-    for index, drs in enumerate(section.drs):
-        yield f"DRS[{index}].TokenFile of {owner}", drs.token_file
 
 
 def _is_name(name: str) -> bool:

@@ -117,6 +117,17 @@ def mount_paths(config: Config) -> list[str]:
     return [_text(mount, "mountPath") for mount in config.kubernetes.storage.volume_mounts]
 
 
+def login_files(section: Config | Team) -> Iterator[tuple[str, str]]:
+    """Each key that names a file with a login, and its path, which may be empty."""
+    yield "the NetrcFile", section.transfer.netrc_file
+    for index, gcs in enumerate(section.gcs):
+        yield f"GCS[{index}].CredentialsFile", gcs.credentials_file
+    for index, azure in enumerate(section.azure_blob):
+        yield f"AzureBlob[{index}].TokenFile", azure.token_file
+    for index, drs in enumerate(section.drs):
+        yield f"DRS[{index}].TokenFile", drs.token_file
+
+
 def _inherit(source: Message, target: Message, prefix: str = "") -> None:
     for field, value in source.ListFields():
         key = prefix + field.json_name

@@ -15,6 +15,7 @@ import urllib3
 
 from tesferry.errors import ClusterError
 from tesferry.process.cancellation import CancelToken
+from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_kube import refusals
 from tesferry_kube.endpoint import find_endpoint
@@ -83,12 +84,15 @@ class Api:
     """One namespace of the cluster that KUBECONFIG names, else the Pod's own, else kubectl's.
 
     Every failure is a ClusterError. An outage is first waited out for `patience` seconds.
-    `team` is the one whose namespace it is, and is empty for `default`.
+    A planner gives `team_config` for the namespace of any team but `default`.
     """
 
-    def __init__(self, namespace: str, *, patience: float = 5, team: str = "") -> None:
+    def __init__(
+        self, namespace: str, *, patience: float = 5, team_config: Config | None = None
+    ) -> None:
         self.namespace = namespace
-        self.team = team
+        self.team_config = team_config
+        self.team = team_config.serves_team if team_config else ""
         self._patience = patience
         self._endpoint = find_endpoint()
         # When the server first answered after a silence. None during the silence.

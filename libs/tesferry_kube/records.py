@@ -162,7 +162,15 @@ class Record:
             self._put_beside_plan(chunks.tag, None)
 
     def submission(self) -> Submission:
-        return self._load(lambda head: head.submission, Submission)
+        """A team's Pods can rewrite theirs, so a planner takes no volume or identity from it."""
+        submission = self._load(lambda head: head.submission, Submission)
+        if config := self.api.team_config:
+            layout = submission.config.kubernetes.layout
+            submission.config.CopyFrom(config)
+            submission.config.kubernetes.layout = layout
+            submission.task.id = submission.plan.task_id = self.task_id
+            submission.plan.team = self.api.team
+        return submission
 
     def checkpoint(self) -> Checkpoint:
         return self._load(lambda head: head.checkpoint, Checkpoint)
@@ -174,8 +182,8 @@ class Record:
 
     def live_report(self) -> LiveReport:
         """The latest one that any worker stored, or an empty one."""
-        data = (self.get_owned("Secret", _FIRST_PLAN_CHUNK) or {}).get("data", {})
-        return LiveReport.FromString(gzip.decompress(base64.b64decode(data.get(_LIVE_REPORT, ""))))
+        packed = self._stored_at(_FIRST_PLAN_CHUNK, _LIVE_REPORT)
+        return LiveReport.FromString(gzip.decompress(packed))
 
     def delete(self) -> None:
         self.api.delete_all("Secret", self.owned)
@@ -192,21 +200,28 @@ class Record:
     def _load(self, pointer: Callable[[TaskHead], Chunks], kind: type[M]) -> M:
         while True:
             chunks = pointer(self.head)
-            places = [(f"{chunks.tag}x{number}", "chunk") for number in range(chunks.count)]
-            if chunks.tag and not chunks.count:
-                places = [(_FIRST_PLAN_CHUNK, chunks.tag)]
-            pieces = [
-                (self.get_owned("Secret", part) or {}).get("data", {}).get(key)
-                for part, key in places
-            ]
-            if all(pieces):
-                return kind.FromString(gzip.decompress(b"".join(map(base64.b64decode, pieces))))
+            if (packed := self._packed(chunks)) is not None:
+                return kind.FromString(gzip.decompress(packed))
             self.refresh()  # A worker deletes a checkpoint once it has stored the next.
             if pointer(self.head) == chunks:
                 raise ClusterError(
                     Reason.REASON_NOT_FOUND,
                     f"the Secrets of task {quoted(self.task_id)} were deleted. Release it.",
                 )
+
+    def _packed(self, chunks: Chunks) -> bytes | None:
+        """None as soon as a piece is missing, however many the head says that there are."""
+        if chunks.tag and not chunks.count:
+            return self._stored_at(_FIRST_PLAN_CHUNK, chunks.tag) or None
+        pieces = []
+        for number in range(chunks.count):
+            if not (piece := self._stored_at(f"{chunks.tag}x{number}", "chunk")):
+                return None
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def _stored_at(self, part: str, key: str) -> bytes:
+        return base64.b64decode((self.get_owned("Secret", part) or {}).get("data", {}).get(key, ""))
 
     def _adopt_if_same(self, found: Object | None) -> None:
         if not found or found["metadata"]["uid"] != self.owned[names.OWNER]:

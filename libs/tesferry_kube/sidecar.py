@@ -16,6 +16,8 @@ CONTAINER = "transfer"
 SOCKET = "unix:/tmp/transfer.sock"
 CONFIG_DIRECTORY = "/etc/tesferry/config"
 CONFIG_FILE = "config.json"
+KEYS_SECRET = "tesferry-keys"
+AWS_SECRET = "aws-secret"
 ARGUMENTS = [
     *("serve", "transfer", "--listen", SOCKET),
     *("--config", f"{CONFIG_DIRECTORY}/{CONFIG_FILE}"),
@@ -68,8 +70,8 @@ def store_access(config: Config) -> tuple[list[Object], dict[str, Object]]:
         "HOME": "/opt/home",
     }
     sources = {
-        "/etc/tesferry/keys": _secret(given.keys_secret, "tesferry-keys"),
-        "/aws": _secret(given.aws_secret, "aws-secret"),
+        "/etc/tesferry/keys": _secret(given.keys_secret, KEYS_SECRET),
+        "/aws": _secret(given.aws_secret, AWS_SECRET),
     }
     if given.netrc_secret:
         sources["/opt/home"] = _secret(given.netrc_secret, "")

@@ -131,9 +131,10 @@ def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
     assert roles("own") == {"runner": "b"}
     for namespace in spaces[1:]:
         assert objects.names("Secret", namespace) == ["tesferry-keys"]
-        assert objects.names("NetworkPolicy", namespace) == objects.names(
-            "NetworkPolicy", spaces[0]
-        )
+        assert objects.names("NetworkPolicy", namespace) == [
+            *objects.names("NetworkPolicy", spaces[0]),
+            "workers-reach-no-metadata-service",
+        ]
     assert [each["metadata"]["namespace"] for each in objects.of("ResourceQuota")] == ["own"]
 
 

@@ -46,6 +46,12 @@ def test_a_cluster_that_can_run_a_task_passes_and_gets_no_object(server):
     assert server.objects("Pod") + server.objects("Job") == []
 
 
+def test_a_role_without_the_controllers_rights_is_warned_of(server):
+    server.forbidden = {("update", "Lease")}
+    found = check()["RBAC"]
+    assert (found.status, "may not update leases" in found.text) == ("warn", True)
+
+
 def test_a_claim_needs_its_storage_class_or_a_default_one(server):
     assert "needs a default StorageClass" in check(ephemeral())["StorageClass"].text
     server.create({"kind": "StorageClass", "metadata": {"name": "fast"}})

@@ -1,4 +1,4 @@
-"""The soak's round on the input cache. It also runs alone. See docs/soak.md."""
+"""The soak's round on the input cache. It also runs alone. See docs/contributing/soak.md."""
 
 import argparse
 import itertools

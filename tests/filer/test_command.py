@@ -172,6 +172,9 @@ def test_several_matches_do_not_overwrite_one_file(pod):
 def test_with_paths_as_they_are_only_the_tasks_own_files_are_published(pod, monkeypatch, leak):
     pod.make({"/in/f": b"input", "/o/own": b"own", "/other/f": b"CANARY"})
     pod.make({"/in/.netrc": b"CANARY", "/o/aws/credentials": b"CANARY"} if "secret" in leak else {})
+    if "secret" in leak:
+        pod.make({"/o/keys": b"# CANARY\n{}"})
+        monkeypatch.setenv("TESFERRY_KEYS_FILE", str(pod.root / "o/keys"))
     monkeypatch.setenv("FILER_TASK_ROOT", "/")
     monkeypatch.setenv("HOME", str(pod.root / "in"))
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(pod.root / "o/aws/credentials"))

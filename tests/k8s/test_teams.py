@@ -190,12 +190,23 @@ def test_a_pods_token_writes_only_its_own_record_and_reads_no_other_namespace(si
 
     def is_allowed(method, namespace, path, body=None):
         headers = {"Authorization": f"Bearer {token}"}
-        headers["Content-Type"] = "application/merge-patch+json"
+        headers["Content-Type"] = "application/" + "merge-patch+" * (method == "PATCH") + "json"
         url = f"https://{NODE}:6443/api/v1/namespaces/{namespace}/{path}"
         with urllib3.PoolManager(ca_certs=HOME / "state/api.crt") as pool:
             status = pool.request(method, url, headers=headers, body=body).status
-        assert status in (200, 403, 422)
-        return status == 200
+        assert status in (200, 201, 403, 422)
+        return status < 300
+
+    def may_create(name, kind="Opaque"):
+        secret = manifest("Secret", name, type=kind)
+        secret["metadata"]["labels"] = {"tesferry/task": task_id}
+        secret["metadata"]["annotations"] = {"kubernetes.io/service-account.name": "task"}
+        return is_allowed("POST", own, "secrets?dryRun=All", json.dumps(secret))
+
+    checkpoint = f"checkpoint01234567x0-{task_id}"
+    assert may_create(checkpoint)
+    assert not may_create(checkpoint, "kubernetes.io/service-account-token")
+    assert not may_create("aws-secret")
 
     relabel = json.dumps({"metadata": {"labels": {"tesferry/task": task_id, "touched": "yes"}}})
     names = f"planx0-{task_id}", "of-another-task", "tesferry-keys"

@@ -174,17 +174,28 @@ def test_the_controller_verifies_only_the_receipts_of_the_namespaces_team(
     assert (ended, "of another team" in lines) == (state, claimed != "a")
 
 
-def test_a_pod_cannot_have_the_planner_claim_a_volume_of_its_choosing(spaces, record_of):
+def test_a_pod_cannot_choose_the_volumes_or_the_name_of_what_the_planner_makes(spaces, record_of):
     spaces["a"].quota["PersistentVolumeClaim"] = 0
     with planner(embedded=True, **SPLIT) as client:
         client.submit(task_of(), team="a")
     record = record_of("task-1")
     forged = record.submission()
-    forged.config.kubernetes.storage.volume_claim_templates[0]["spec"]["volumeName"] = "of-b"
+    forged.task.id = "forged"
+    forged.config.transfer.cache.directory = "/forged"
+    forged.config.kubernetes.worker_pod_template["spec"] = {"serviceAccountName": "forged"}
+    forged.config.kubernetes.storage.volume_claim_templates[0]["spec"]["volumeName"] = "forged"
     chunks = record.store(forged)
     record.update(lambda head: head.submission.CopyFrom(chunks))
     spaces["a"].quota.clear()
-    with planner(**SPLIT) as client:
-        state, lines = ending(client, "task-1")
-    assert (state, "volume templates" in lines) == ("SYSTEM_ERROR", True)
-    assert spaces["a"].count("create", "PersistentVolumeClaim") == 1  # The one that was refused.
+    with planner(**SPLIT):
+        eventually(lambda: spaces["a"].objects("Job"))
+    made = spaces["a"].objects("Job") + spaces["a"].objects("PersistentVolumeClaim")
+    assert len(made) == 2
+    assert "forged" not in json.dumps(made)
+
+
+def test_a_record_that_claims_billions_of_secrets_is_given_up_at_the_first_gap(record_of):
+    with planner(embedded=True) as client:
+        client.submit(task_of(), team="a")
+        record_of("task-1").update(lambda head: setattr(head.submission, "count", 2**32 - 1))
+        assert refusal(client.get, "task-1") == Reason.REASON_NOT_FOUND

@@ -53,8 +53,9 @@ def test_the_sandbox_hides_a_teams_directory_among_the_hosts_tools(tesferry):
     with tempfile.TemporaryDirectory(dir="/usr/local/share") as name:
         Path(name).chmod(0o755)
         tesferry.config["Teams"] = [team("a", Path(name)), team("b", Path(name))]
-        write_tree(Path(name), {"tool": b"tool"})
-        reader = shell(f"cat {name}/tool {name}/b/sv/data {name}/b/ref/data || true")
+        tesferry.config["DRS"] = [{"Host": "drs.example.org", "TokenFile": f"{name}/token"}]
+        write_tree(Path(name), {"tool": b"tool", "token": b"secret"})
+        reader = shell(f"cd {name}; cat tool token b/sv/data b/ref/data || true")
         ending = tesferry("run", "--team", "a", "--runtime", "sandbox", executors=[reader])
     assert ending.printed == ["tool"]
 

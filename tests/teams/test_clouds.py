@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tesferry import InvalidError
 from tests.support.drs import HOST, json_answer
 from tests.support.ferry import reasons, running_ferry
 from tests.support.proxy import fault_proxy
@@ -45,7 +46,12 @@ def entries(store, gcs={}, azure={}, drs={}):  # noqa: B006
 def test_the_top_levels_entries_are_not_inherited(store, stage, url):
     top = entries(store, {"Anonymous": True}, {"Anonymous": True}, {"Token": "operator"})
 
-    assert (reasons(stage(url, top, {})), store.requests) == (["NOT_CONFIGURED"], [])
+    if url.startswith("drs"):
+        assert reasons(stage(url, top, {})) == ["NOT_CONFIGURED"]
+    else:
+        with pytest.raises(InvalidError, match="the team lab-a has no store with"):
+            stage(url, top, {})
+    assert store.requests == []
     assert reasons(stage(url, {}, top)) == ["NOT_FOUND"]
 
 

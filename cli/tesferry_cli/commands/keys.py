@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 import structlog
+from click.core import ParameterSource
 
 from tesferry import teams
 from tesferry.v1.config_pb2 import Config
@@ -61,6 +62,9 @@ def create(name: str, team: str, admin: bool, lifetime: timedelta | None, config
 
     NAME owns the tasks that the key creates, and all keys of one NAME and team share them.
     """
+    is_named = click.get_current_context().get_parameter_source("team") != ParameterSource.DEFAULT
+    if config.teams and not is_named:
+        raise click.UsageError("the config has Teams, so give --team. The operator's is `default`.")
     team = teams.find(config, team).name
     with _key_store(config) as store:
         key, secret = store.create(name, team=team, admin=admin, lifetime=lifetime)
@@ -85,11 +89,12 @@ def list_keys(as_json: bool, config: Config) -> None:
 
 @keys.command()
 @click.argument("id_or_name", metavar="ID|NAME")
+@options.team_option
 @options.config_option
-def revoke(id_or_name: str, config: Config) -> None:
-    """End one key, or all keys of a name. Their tasks go on."""
+def revoke(id_or_name: str, team: str, config: Config) -> None:
+    """End one key, or all keys of a name in one team. Their tasks go on."""
     with _key_store(config) as store:
-        for key in store.revoke(id_or_name):
+        for key in store.revoke(id_or_name, team):
             log.info("key revoked", **_row(key))
 
 

@@ -9,7 +9,11 @@ from tesferry_cli.doctor.report import Section, Status
 from tesferry_cli.doctor.task_pods import TaskPods
 from tesferry_kube.api import Api
 from tesferry_kube.settings import with_defaults
-from tesferry_planner.controller.checks import cluster_problems
+from tesferry_planner.controller.checks import (
+    CONTROLLER_VERBS,
+    cluster_problems,
+    missing_permissions,
+)
 
 _CHECK = "claims and RBAC"
 
@@ -31,7 +35,15 @@ def check_cluster(section: Section, config: Config) -> None:
         else:
             section.relay(Status.FAIL, "claims", problem, "Correct the Kubernetes section.")
     if not problems:
-        section.ok("RBAC", f"this identity may do what a planner does in {quoted(namespace)}.")
         section.ok("claims", "each exists, with access modes that suit its use.")
         with section.checking("admission"), closing(Api(namespace)) as api:
+            _check_controller_rights(section, api)
             TaskPods(section, api, with_defaults(config)).check()
+
+
+def _check_controller_rights(section: Section, api: Api) -> None:
+    if lacks := [each.message for each in missing_permissions(api, CONTROLLER_VERBS)]:
+        remedy = "Until then the controller polls, and runs in every replica."
+        section.warn("RBAC", " ".join(lacks), remedy)
+    else:
+        section.ok("RBAC", f"this identity may do what a planner does in {quoted(api.namespace)}.")

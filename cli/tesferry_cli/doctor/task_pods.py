@@ -18,6 +18,7 @@ from tesferry_cli.doctor.report import Section
 from tesferry_kube import refusals
 from tesferry_kube.api import Api, Object, QuotaError
 from tesferry_kube.manifests import Manifests
+from tesferry_kube.sidecar import AWS_SECRET, KEYS_SECRET
 
 _TASK_ID = "tesferry-doctor"
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
@@ -147,7 +148,7 @@ class TaskPods:
         if not entries:
             return
         sidecar = self._config.kubernetes.sidecar
-        name = sidecar.keys_secret or "tesferry-keys"
+        name = sidecar.keys_secret or KEYS_SECRET
         donors = parse_config(self._file(name, "config.yaml"), f"Secret {quoted(name)}")
         for entry in entries:
             keys.lend(donors, entry)
@@ -156,7 +157,7 @@ class TaskPods:
         if not unserved:
             self._section.ok("keys", f"Secret {quoted(name)} has each GenericS3 entry's.")
         elif variables & {"AWS_ACCESS_KEY_ID", *_ROLE_VARIABLES} or self._file(
-            sidecar.aws_secret or "aws-secret", "credentials"
+            sidecar.aws_secret or AWS_SECRET, "credentials"
         ):
             self._section.ok("keys", "tasks have a role, or AWS credentials.")
         else:

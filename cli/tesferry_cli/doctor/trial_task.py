@@ -1,10 +1,10 @@
 """One real task on the cluster, from submitting to releasing."""
 
 import secrets
-import threading
 import time
 
-from tesferry import CanceledError, CancelToken, Client
+from tesferry import CanceledError, Client
+from tesferry.process.cancellation import canceled_after
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.task_pb2 import Executor, Input, State, Task
 from tesferry_cli.doctor.report import Section
@@ -56,12 +56,8 @@ def _judge(section: Section, outcome: Task | str, token: str, began: float) -> N
 
 
 def _wait(client: Client, task_id: str, seconds: float) -> Task | None:
-    deadline = CancelToken()
-    timer = threading.Timer(seconds, deadline.cancel)
-    timer.start()
     try:
-        return client.wait(task_id, cancel=deadline)
+        with canceled_after(seconds) as deadline:
+            return client.wait(task_id, cancel=deadline)
     except CanceledError:
         return None
-    finally:
-        timer.cancel()

@@ -18,7 +18,7 @@ from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.filer.data import read_task
 from tesferry_cli.filer.runner import Filer
-from tesferry_cli.filer.volume import open_volume
+from tesferry_cli.filer.volume import credential_files, open_volume
 from tesferry_cli.signals import cancel_on_signals
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.scheduling.retries import RetryPolicy
@@ -64,10 +64,11 @@ def _run(direction: str, data: str, task_root: str | None, config_file: str | No
     stop = cancel_on_signals()
     config = _settings(config_file)
     task = read_task(data, direction)
+    secrets = credential_files(config, config_file)
     policy = RetryPolicy.for_staging if direction == "inputs" else RetryPolicy.for_publishing
     with (
         closing(TransferEngine(config)) as engine,
-        open_volume(task, task_root, config_file, publishing=direction == "outputs") as volume,
+        open_volume(task, task_root, secrets, publishing=direction == "outputs") as volume,
         closing(Filer(task, config, engine, volume, policy(config.transfer))) as entries,
         ThreadPoolExecutor(1) as thread,
     ):

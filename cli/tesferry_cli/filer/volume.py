@@ -4,8 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tesferry import teams
+from tesferry.config import KEYS_FILE_VARIABLE
 from tesferry.files import paths, patterns
 from tesferry.files.rooted import Root
+from tesferry.v1.config_pb2 import Config
 from tesferry.v1.task_pb2 import DIRECTORY, Task
 
 # From 0.12 on, TESK mounts the task's paths below this directory, and nothing else announces it.
@@ -15,7 +18,7 @@ _CLUSTER_TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 @contextmanager
 def open_volume(
-    task: Task, root: str | None, config_file: str | None, *, publishing: bool
+    task: Task, root: str | None, secrets: list[str], *, publishing: bool
 ) -> Iterator[Root]:
     """The directory that container paths start at.
 
@@ -29,7 +32,7 @@ def open_volume(
             yield volume
         return
     with Root("/", seen_as=["/"], reach=_task_directories(task)) as volume, Root("/dev") as devices:
-        for secret in filter(os.path.isfile, [config_file or "", *_credential_files()]):
+        for secret in filter(os.path.isfile, secrets):
             volume.graft(os.path.realpath(secret), devices, "null")
         yield volume
 
@@ -52,7 +55,9 @@ def _wildcard_root(path: str) -> str:
     return patterns.literal_root(paths.normalise(path)) if patterns.has_wildcard(path) else "/"
 
 
-def _credential_files() -> list[str]:
-    variables = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
-    named = (os.environ.get(variable, "") for variable in variables)
-    return [*named, os.path.expanduser("~/.netrc"), _CLUSTER_TOKEN]
+def credential_files(config: Config, config_file: str | None) -> list[str]:
+    """Some of them may be empty, or name nothing."""
+    variables = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", KEYS_FILE_VARIABLE)
+    named = [os.environ.get(variable, "") for variable in variables]
+    named += [path for _, path in teams.login_files(config)]
+    return [*named, config_file or "", os.path.expanduser("~/.netrc"), _CLUSTER_TOKEN]

@@ -64,6 +64,6 @@ def _private_paths(config: Config) -> list[str]:
     found = [config.worker.work_dir, config.transfer.cache.directory]
     found.append(os.environ.get(KEYS_FILE_VARIABLE, ""))
     for own in teams.configs(config).values():
-        found += [own.shared_volume.container_base_path, own.transfer.netrc_file]
-        found += teams.mount_paths(own)
+        found += [own.shared_volume.container_base_path, *teams.mount_paths(own)]
+        found += [path for _, path in teams.login_files(own)]
     return [path for path in found if path]

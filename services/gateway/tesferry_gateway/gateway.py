@@ -19,7 +19,14 @@ from tesferry_gateway.dispatch.local import LocalBackend
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks import backlog
 from tesferry_gateway.tasks.attempts import Attempts
-from tesferry_gateway.tasks.history import TASK_ID_PREFIX, Filters, History, Page, StoredTask
+from tesferry_gateway.tasks.history import (
+    PAGE_SIZE,
+    TASK_ID_PREFIX,
+    Filters,
+    History,
+    Page,
+    StoredTask,
+)
 from tesferry_gateway.tasks.polls import PollBatcher
 from tesferry_gateway.tasks.progress import Progress, why_queued
 from tesferry_gateway.tasks.scope import Scope
@@ -112,7 +119,7 @@ class Gateway:
         return Progress(self._why_queued(found.task.id))
 
     def list(
-        self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""
+        self, filters: Filters, *, minimal: bool, page_size: int = PAGE_SIZE, page_token: str = ""
     ) -> Page:
         """One page, newest first. Raises InvalidError for a bad token."""
         return self._history.list(

@@ -9,6 +9,7 @@ from typing import Self
 
 from tesferry import limits
 from tesferry.v1.config_pb2 import Config
+from tesferry_kube.settings import with_defaults
 
 DATABASE_VARIABLE = "TESFERRY_DATABASE"
 
@@ -44,7 +45,7 @@ class Settings:
             cores=section.cores or os.cpu_count() or 1,
             memory_gb=section.memory_gb or _machine_memory_gb(),
             work_dir=Path(config.worker.work_dir or _state_directory() / "workspaces").resolve(),
-            record_ttl=config.kubernetes.record_ttl.ToTimedelta() or timedelta(hours=24),
+            record_ttl=with_defaults(config).kubernetes.record_ttl.ToTimedelta(),
         )
 
 

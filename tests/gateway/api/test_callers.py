@@ -88,6 +88,16 @@ def test_anothers_task_looks_like_none_except_to_an_admin(full):
     assert audit[0]["key_id"] == ada.key.split("_")[1]
 
 
+def test_a_filter_tells_nothing_of_a_secret_in_a_name(full):
+    ada, admin = full.caller("ada"), full.caller("root", admin=True)
+    ada.create(name="get https://example.org/a?signature=SECRET", **TASK)
+    right, wrong = (
+        admin.list(name_prefix=f"get https://example.org/a?signature={guess}") for guess in "SX"
+    )
+    assert right == wrong
+    assert len(right["tasks"]) == 1
+
+
 def test_only_the_owner_sees_env_content_and_the_secrets_in_urls(full):
     ada, admin = full.caller("ada"), full.caller("root", admin=True)
     signed = "https://127.0.0.1:1/a?signature=SECRET"

@@ -57,6 +57,18 @@ def test_keys_are_made_listed_and_revoked_and_never_stored():
     assert table[1].split()[1:5] == ["ada", "default", "user", "revoked"]
 
 
+def test_with_teams_a_key_is_made_and_revoked_in_a_named_team(tmp_path, monkeypatch):
+    (tmp_path / "config.yaml").write_text("Teams: [{Name: a}, {Name: b}]")
+    monkeypatch.setenv("TESFERRY_CONFIG", str(tmp_path / "config.yaml"))
+    assert "give --team" in command("keys", "create", "ada").stderr
+    for team in "ab":
+        command("keys", "create", "ada", "--team", team)
+    assert command("keys", "revoke", "ada").exit_code == 1
+    command("keys", "revoke", "ada", "--team", "b")
+    listed = json.loads(command("keys", "list", "--json").stdout)
+    assert [(key["team"], key["status"]) for key in listed] == [("a", "active"), ("b", "revoked")]
+
+
 @pytest.mark.parametrize(
     ("line", "code", "words"),
     [

@@ -12,7 +12,9 @@ spec:
     matchExpressions:
       - {key: tesferry/task, operator: Exists}
   policyTypes: [Ingress]
-{{- range $pods, $label := dict "executors" "tesferry/role: executor" "single-pods" "tesferry/layout: single" }}
+{{- $blocked := dict "executors" "tesferry/role: executor" "single-pods" "tesferry/layout: single" }}
+{{- if not .workersReachMetadata }}{{ $_ := set $blocked "workers" "" }}{{ end }}
+{{- range $pods, $label := $blocked }}
 ---
 # A cloud's metadata service would give an executor the node's credentials.
 apiVersion: networking.k8s.io/v1

@@ -39,6 +39,12 @@ spec:
         !variables.pod.startsWith("executor") &&
         (request.resource.resource != "pods" || object == null || object.metadata.name.startsWith("executor"))
       message: a task's Pod may create only executors, which may write nothing
+    # Any other Secret could be one that sidecars take their keys from, or a lasting token.
+    - expression: >-
+        request.resource.resource != "secrets" || request.operation != "CREATE" ||
+        (object.type == "Opaque" &&
+        object.metadata.name.matches("^checkpoint[0-9a-f]{8}x[0-9]+-" + variables.task + "$"))
+      message: a task's Pod may create no Secret but its own checkpoints
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

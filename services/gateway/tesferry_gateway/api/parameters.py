@@ -11,10 +11,9 @@ from starlette.requests import Request
 from tesferry import limits
 from tesferry.v1.task_pb2 import State
 from tesferry_gateway.api.views import View
-from tesferry_gateway.tasks.history import Filters
+from tesferry_gateway.tasks.history import PAGE_SIZE, Filters
 from tesferry_gateway.tasks.scope import Scope
 
-_DEFAULT_PAGE_SIZE = 256
 _LARGEST_PAGE_SIZE = 2047
 _LARGE_BODY_BYTES = limits.MIB
 _LARGE_BODIES_AT_ONCE = 2
@@ -29,7 +28,7 @@ def view_of(request: Request) -> View:
 
 
 def page_size_of(request: Request) -> int:
-    text = request.query_params.get("page_size") or str(_DEFAULT_PAGE_SIZE)
+    text = request.query_params.get("page_size") or str(PAGE_SIZE)
     if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= _LARGEST_PAGE_SIZE):
         raise HTTPException(400, f"page_size: must be a number from 1 to {_LARGEST_PAGE_SIZE}.")
     return int(text)

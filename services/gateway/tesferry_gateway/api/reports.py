@@ -11,7 +11,8 @@ from tesferry.storage import urls
 from tesferry.v1.planner_pb2 import OutputSizes, Phase, TaskTrace, Transfers
 from tesferry.v1.task_pb2 import Executor, ExecutorLog, Input, Output, State, Task, TaskLog
 from tesferry.v1.transfer_pb2 import CacheUse, FileResult, Route
-from tesferry_gateway.api.views import Document, mask_urls, redact_urls
+from tesferry_gateway.api.views import Document
+from tesferry_gateway.redaction import mask_urls, redact_urls
 from tesferry_gateway.tasks.history import StoredTask
 from tesferry_gateway.tasks.progress import Progress
 from tesferry_worker.runtimes.interface import sinks_of

@@ -80,9 +80,9 @@ class KeyStore:
         with self._database.read() as connection:
             return [Key(*row) for row in connection.execute(_ALL_KEYS.order_by(keys.c.created_at))]
 
-    def revoke(self, id_or_name: str) -> list[Key]:
-        """Revoke one key, or all of a name. Once this returns, no gateway accepts them."""
-        named = or_(keys.c.id == id_or_name, keys.c.name == id_or_name)
+    def revoke(self, id_or_name: str, team: str = teams.DEFAULT) -> list[Key]:
+        """Revoke one key, or all of a name in `team`. Once this returns, no gateway takes them."""
+        named = or_(keys.c.id == id_or_name, (keys.c.name == id_or_name) & (keys.c.team == team))
         revoked = []
         if _NAME.fullmatch(id_or_name):
             with self._database.write() as connection:
@@ -91,7 +91,9 @@ class KeyStore:
                 revoked = [Key(*row) for row in connection.execute(_ALL_KEYS.where(named))]
         if not revoked:
             raise TesferryError(
-                Reason.REASON_NOT_FOUND, "no key has that id or name. See `tesferry keys list`."
+                Reason.REASON_NOT_FOUND,
+                f"no key has that id, or that name in the team {quoted(team)}. See "
+                "`tesferry keys list`, and give --team for another team's name.",
             )
         time.sleep(CACHE_SECONDS)
         return revoked

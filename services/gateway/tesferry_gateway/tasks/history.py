@@ -16,11 +16,13 @@ from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, Task
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, logs, requests, tags, tasks
+from tesferry_gateway.redaction import redact_urls
 from tesferry_gateway.tasks.scope import Scope
 from tesferry_worker.checkpoints import restore
 from tesferry_worker.task_log import timestamp
 
 TASK_ID_PREFIX = "task-"
+PAGE_SIZE = 256
 _PAGE_BYTES = 16 * limits.MIB
 _MOST_TAG_FILTERS = 100
 _DELETED_AT_ONCE = 500
@@ -78,7 +80,7 @@ class History:
         return _whole(row) if row else None
 
     def list(
-        self, filters: Filters, *, minimal: bool, page_size: int = 256, page_token: str = ""
+        self, filters: Filters, *, minimal: bool, page_size: int = PAGE_SIZE, page_token: str = ""
     ) -> Page:
         """Newest first. Tasks that come or go meanwhile never make a later page skip or repeat.
 
@@ -122,13 +124,18 @@ def tag_digest(key: str, value: str = "") -> bytes:
     return hashlib.blake2b(json.dumps([key, value]).encode(), digest_size=16).digest()
 
 
+def searchable_name(name: str) -> bytes:
+    """Redacted, since whoever may list a task could guess a secret from it letter by letter."""
+    return str(redact_urls(name)).encode(errors="surrogatepass")
+
+
 def _conditions(filters: Filters) -> list[ColumnElement[bool]]:
     conditions = []
     if filters.scope:
         conditions.append(filters.scope.condition())
     if filters.state is not None:
         conditions.append(tasks.c.state == State.Name(filters.state))
-    if prefix := filters.name_prefix.encode(errors="surrogatepass"):
+    if prefix := searchable_name(filters.name_prefix):
         conditions.append(tasks.c.name.between(prefix, prefix + b"\xff"))  # UTF-8 has no 0xFF.
     return conditions
 

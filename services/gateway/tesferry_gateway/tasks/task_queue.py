@@ -19,7 +19,7 @@ from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.schema import attempts, owners, queue, requests, tags, tasks
 from tesferry_gateway.settings import Settings
 from tesferry_gateway.tasks.attempts import Attempt, add_attempt
-from tesferry_gateway.tasks.history import could_be_id, tag_digest
+from tesferry_gateway.tasks.history import could_be_id, searchable_name, tag_digest
 from tesferry_gateway.tasks.scope import Scope
 
 _NEVER = datetime.fromtimestamp(0, UTC)
@@ -73,7 +73,7 @@ class TaskQueue:
         }
         member = {"team": team, "owner": owner}
         totals = {**member, "queued_tasks": 1, "queued_bytes": len(body), "served_at": _NEVER}
-        row = {**member, "id": task.id, "name": task.name.encode(), "state": "QUEUED"}
+        row = {**member, "id": task.id, "name": searchable_name(task.name), "state": "QUEUED"}
         needs = {"size": len(body), "cores": resources.cpu_cores, "memory_gb": resources.ram_gb}
         with self._database.write() as connection:
             self._check_caps(*connection.execute(self._add_to_totals, totals).one())

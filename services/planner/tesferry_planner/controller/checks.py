@@ -45,7 +45,7 @@ def cluster_problems(config: Config) -> list[Failure]:
     try:
         check_config(config)
         with closing(Api(jobs_namespace(config))) as api:
-            problems += missing_permissions(api, config)
+            problems += missing_permissions(api, required_verbs(config))
             require(**{"Storage.WorkspaceVolume": config.kubernetes.storage.workspace_volume})
             manifests = Manifests(Submission(task=Task(id="example"), config=config))
             manifests.worker_job()
@@ -60,9 +60,13 @@ def cluster_problems(config: Config) -> list[Failure]:
     return problems
 
 
-def missing_permissions(api: Api, config: Config) -> Iterator[Failure]:
+def required_verbs(config: Config) -> dict[str, tuple[str, ...]]:
     has_volumes = bool(config.kubernetes.storage.persistent_volume_templates)
-    for kind, verbs in (PLANNER_VERBS | (VOLUME_VERBS if has_volumes else {})).items():
+    return {**PLANNER_VERBS, **(VOLUME_VERBS if has_volumes else {})}
+
+
+def missing_permissions(api: Api, wanted: Mapping[str, tuple[str, ...]]) -> Iterator[Failure]:
+    for kind, verbs in wanted.items():
         if missing := [verb for verb in verbs if not _is_allowed(api, kind, verb)]:
             _, plural, namespaced = RESOURCES[kind]
             where = f"in namespace {quoted(api.namespace)}" if namespaced else "in the cluster"

@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 import structlog
 
-from tesferry.errors import ClusterError
+from tesferry.errors import ClusterError, InvalidError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase
 from tesferry.v1.stored_pb2 import TaskHead
@@ -140,16 +140,19 @@ def _replace_cleaner(record: Record, diagnosis: Diagnosis) -> Cleanup:
 
 
 def _manifests_with_workspace(record: Record) -> Manifests | None:
-    """None if the workspace's claim, or the plan that names it, is gone."""
+    """None if the workspace's claim, or the plan or team's config that names it, is gone."""
     try:
         manifests = Manifests(record.submission())
+    except InvalidError as error:
+        log.warning("leaving a workspace that its team's config no longer fits", cause=str(error))
+        return None
     except ClusterError as error:
         if error.reason != Reason.REASON_NOT_FOUND:
             raise
         log.warning("leaving a workspace whose plan was deleted")
         return None
-    claim = manifests.volumes.claims[manifests.volumes.workspace]
-    found: Object | None = record.api.get("PersistentVolumeClaim", claim.name)
+    claim = manifests.volumes.claims.get(manifests.volumes.workspace)
+    found: Object | None = record.api.get("PersistentVolumeClaim", claim.name) if claim else None
     return manifests if found and "deletionTimestamp" not in found["metadata"] else None
 
 

@@ -35,7 +35,6 @@ class Reconciler:
     ) -> None:
         self.lines = Lines(wake)
         self._view = view
-        self._storage = section.storage
         self._tidy_delay = min(_TIDY_DELAY, section.sweep_interval.ToTimedelta())
         self._verifications = Verifications(section, wake)
         self._clocks: dict[str, pods.StartClock] = {}
@@ -89,10 +88,7 @@ class Reconciler:
 
     def _create_job(self, record: Record, waiting: Diagnosis) -> Diagnosis:
         try:
-            submission = record.submission()
-            if record.api.team:
-                submissions.check_templates(submission, record.task_id, self._storage)
-            for each in submissions.first_objects(submission)[1]:
+            for each in submissions.first_objects(record.submission())[1]:
                 if each["kind"] != "Secret":
                     record.own(each)
         except QuotaError as error:

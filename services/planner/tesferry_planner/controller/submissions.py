@@ -6,7 +6,7 @@ import json
 from tesferry import limits, task_document
 from tesferry.documents.findings import Findings
 from tesferry.errors import InvalidError
-from tesferry.v1.config_pb2 import Config, PodLayout, StorageConfig
+from tesferry.v1.config_pb2 import Config, PodLayout
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase, TaskStatus
 from tesferry.v1.stored_pb2 import Submission, TaskHead
@@ -66,20 +66,6 @@ def first_objects(submission: Submission) -> tuple[TaskHead, list[Object]]:
         single_pod=manifests.is_single,
     )
     return head, [*secrets, *manifests.storage(), manifests.worker_job()]
-
-
-def check_templates(stored: Submission, task_id: str, configured: StorageConfig) -> None:
-    """A team's Pod can rewrite its submission, and a volume of its choosing could be anyone's."""
-    storage = stored.config.kubernetes.storage
-    if stored.task.id != task_id or any(
-        template not in getattr(configured, templates)
-        for templates in ("volume_claim_templates", "persistent_volume_templates")
-        for template in getattr(storage, templates)
-    ):
-        raise InvalidError(
-            Reason.REASON_NOT_ALLOWED,
-            "its volume templates are no longer those of its team. Submit it again.",
-        )
 
 
 def all_objects(task: Task, config: Config) -> list[Object]:

@@ -29,7 +29,7 @@ from tesferry_kube.records import Record
 from tesferry_kube.settings import jobs_namespace, with_defaults
 from tesferry_planner import metrics
 from tesferry_planner.controller import admission, cleanup, leader, republishing
-from tesferry_planner.controller.checks import missing_permissions
+from tesferry_planner.controller.checks import missing_permissions, required_verbs
 from tesferry_planner.controller.feed import Feed
 from tesferry_planner.controller.reconcile import Reconciler
 from tesferry_planner.controller.supervision import supervise
@@ -210,13 +210,14 @@ class Tasks:
     def _api(self) -> Api:
         with self._lock:
             if not self._connected:
-                self._connected = Api(jobs_namespace(self._config), team=self._config.serves_team)
+                team_config = with_defaults(self._config) if self._config.serves_team else None
+                self._connected = Api(jobs_namespace(self._config), team_config=team_config)
             return self._connected
 
     def _require_permissions(self) -> None:
         """A submit must be able to undo itself, so all are checked before the first object."""
         if not self._is_permitted:
-            if missing := list(missing_permissions(self._api, self._config)):
+            if missing := list(missing_permissions(self._api, required_verbs(self._config))):
                 raise ClusterError.from_failures(missing)
             self._is_permitted = True
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from tesferry import limits, teams
+from tesferry import backend_parameters, limits, teams
 from tesferry.documents.findings import Findings
 from tesferry.documents.versions import plan_version
 from tesferry.errors import InvalidError, quoted
 from tesferry.files import paths
+from tesferry.storage import clouds, urls
 from tesferry.storage import routes as bucket_routes
-from tesferry.storage import urls
 from tesferry.v1.config_pb2 import Config, MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import StoragePlan
@@ -70,7 +70,7 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
     findings.check()
 
     validation.check_fields(task, findings)
-    policy = validation.chosen_policy(task.resources, findings) or config.missing_outputs
+    policy = backend_parameters.chosen_policy(task.resources, findings) or config.missing_outputs
     plan = StoragePlan(
         version=plan_version(config.serves_team),
         team=config.serves_team,
@@ -103,8 +103,13 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
 def _check_buckets(plan: StoragePlan, config: Config, findings: Findings) -> None:
     for field, entries in (("inputs", plan.inputs), ("outputs", plan.outputs)):
         for entry in entries:
-            if urls.scheme(entry.url) != "s3" or not urls.S3_BUCKET.match(entry.url):
+            scheme = urls.scheme(entry.url)
+            if scheme not in urls.BUCKET_SCHEMES or urls.bucket_problem(entry.url):
                 continue
-            bucket = urls.s3_object(entry.url).bucket
-            if why := bucket_routes.team_refusal(config, bucket, writes=field == "outputs"):
+            bucket = urls.bucket_object(entry.url).bucket
+            if scheme == "s3":
+                why = bucket_routes.team_refusal(config, bucket, writes=field == "outputs")
+            else:
+                why = clouds.team_refusal(config, scheme, bucket)
+            if why:
                 findings.refuse(f"{field}[{entry.index}].url", why)

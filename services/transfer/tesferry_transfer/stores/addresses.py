@@ -1,4 +1,4 @@
-"""Which servers a task's HTTP and FTP URLs may reach."""
+"""Which servers a task's HTTP, FTP and DRS URLs may reach."""
 
 import re
 import socket

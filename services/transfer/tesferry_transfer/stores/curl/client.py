@@ -53,7 +53,7 @@ class ConnectionPool:
                 break
             self._discard(connection)
         for connection in reversed(idle):
-            if connection.origin == origin and self._idle.pop(connection, None):
+            if connection.origin == origin and self._idle.pop(connection, 0.0) > 0:
                 return connection
         if not origin.authority.isascii():
             raise failures.unsendable()

@@ -10,7 +10,7 @@ from tesferry.storage import aws
 from tesferry.storage.credentials import Keys
 from tesferry.v1.config_pb2 import AddressingStyle, GenericS3
 from tesferry.v1.failure_pb2 import Reason
-from tesferry_transfer.stores.curl.request import Origin
+from tesferry_transfer.stores.curl.request import Origin, https_ca_file
 
 _MOST_REMEMBERED = 256
 
@@ -86,5 +86,5 @@ def _ask_botocore(entry: GenericS3, bucket: str) -> Endpoint:
 def _endpoint(url: str, ca_file: str | None, region: str, service: str) -> Endpoint:
     parts = urlsplit(url)
     authority = parts.netloc.removesuffix(":443" if parts.scheme == "https" else ":80")
-    origin = Origin(parts.scheme, authority, ca_file or os.environ.get("REQUESTS_CA_BUNDLE"))
+    origin = Origin(parts.scheme, authority, ca_file or https_ca_file())
     return Endpoint(origin, parts.path.rstrip("/"), region, service)
