@@ -383,7 +383,9 @@ class GenericS3(_message.Message):
     requester_pays: _builtins.bool
     """Accept the charges of a Requester Pays bucket."""
     content_md5: _builtins.bool
-    """Send Content-MD5 with each upload and part, which Object Lock requires."""
+    """Send Content-MD5 with each upload and part, which Object Lock requires.
+    Otherwise it is left out once a store has shown itself to be AWS or MinIO.
+    """
     server_side_encryption: _builtins.str
     """Encrypt API uploads with `AES256`, `aws:kms` or `aws:kms:dsse`.
     `KmsKeyID` implies `aws:kms`.
@@ -796,13 +798,13 @@ class TransferConfig(_message.Message):
 
     @_builtins.property
     def allow_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """When not empty, HTTP and FTP URLs may reach only these host names,
+        """When not empty, HTTP, FTP and DRS URLs may reach only these host names,
         `*.domain` patterns, addresses and CIDR ranges.
         """
 
     @_builtins.property
     def deny_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """HTTP and FTP URLs may not reach these, nor any link-local address."""
+        """HTTP, FTP and DRS URLs may not reach these, nor any link-local address."""
 
     @_builtins.property
     def staging_retry_time(self) -> _duration_pb2.Duration:
@@ -1322,7 +1324,9 @@ class GatewayConfig(_message.Message):
     max_queued_mib: _builtins.int
     """The size of the tasks that one owner may have queued, in MiB. Default 4096."""
     lost_node_retries: _builtins.int
-    """How many more attempts a task gets if its node is lost or preempted. Default 0."""
+    """How many more attempts a task gets if its node is lost, or its Pod is
+    preempted or evicted. Default 0.
+    """
     cores: _builtins.int
     """Without a planner: the cores that tasks share. Default the machine's."""
     memory_gb: _builtins.float

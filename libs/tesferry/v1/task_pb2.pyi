@@ -219,7 +219,7 @@ class Input(_message.Message):
     description: _builtins.str
     """Free text."""
     url: _builtins.str
-    """An s3, http, https, ftp or file URL, or a bare absolute path."""
+    """An s3, gs, az, drs, http, https, ftp or file URL, or a bare absolute path."""
     path: _builtins.str
     """Absolute container path."""
     type: Global___FileType.ValueType
@@ -333,11 +333,13 @@ class Resources(_message.Message):
     preemptible: _builtins.bool
     """Run on the nodes of `Kubernetes.Preemptible`."""
     ram_gb: _builtins.float
-    """Memory in GB."""
+    """Memory in GB. A Pod asks for as many GiB."""
     disk_gb: _builtins.float
     """Workspace size in GB."""
     backend_parameters_strict: _builtins.bool
-    """Refuse the task if `backend_parameters` has a key that is not known."""
+    """Refuse the task if `backend_parameters` has a key that is not known, or
+    that cannot be honoured.
+    """
     @_builtins.property
     def zones(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Run on a node whose `topology.kubernetes.io/zone` is one of these."""

@@ -349,7 +349,7 @@ class RemoveWorkspaceRequest(_message.Message):
     TASK_ID_FIELD_NUMBER: _builtins.int
     WORKSPACE_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
-    """The task, for the log."""
+    """The task, whose hold on entries of the input cache ends too."""
     workspace: _builtins.str
     """Absolute path of the workspace, as the service sees it."""
     def __init__(

@@ -23,10 +23,12 @@ _RECHECK_KEYS_SECONDS = 1
 # A call's refused requests wait together for new keys: this long, and at most once a minute.
 _ROTATION_SECONDS = 4
 _BETWEEN_WAITS_SECONDS = 60
+# By their Server header. SeaweedFS, for one, stores a body that differs from its signed hash.
+_SERVERS_THAT_CHECK_SIGNED_HASHES = ("AmazonS3", "MinIO")
 
 
 class Payload(NamedTuple):
-    """A request's body. Its hash is signed, so the server refuses any other bytes."""
+    """A request's body. Its hash is signed, and most servers refuse any other bytes."""
 
     data: bytes | Stream
     sha256: str
@@ -50,6 +52,7 @@ class Bucket:
     ) -> None:
         self.name = name
         self.entry = entry
+        self.checks_signed_hash = False  # Until an answer shows that it does.
         self._endpoints = endpoints
         self._client = client
         self._cancel = cancel
@@ -84,6 +87,8 @@ class Bucket:
             request = self._signed(endpoint, keys, method, key, query, headers, payload)
             with self._client.send(request, interruptible, timeout) as response:
                 if 200 <= response.status < 300:
+                    is_known = response.header("server") in _SERVERS_THAT_CHECK_SIGNED_HASHES
+                    self.checks_signed_hash = is_known and keys is not None
                     yield response
                     return
                 error = refusals.refusal(response)

@@ -44,10 +44,6 @@ class Uploader:
         self._parts = parts
         self._warn = warn
         self._options = _options(bucket.entry)
-        # The digests that each request carries, besides the signed one.
-        self._digest_headers = {"md5": "content-md5"} if bucket.entry.content_md5 else {}
-        if bucket.entry.upload_checksum:
-            self._digest_headers["crc64nvme"] = _CHECKSUM
 
     def write(self, key: str, source: Source) -> None:
         headers = {"content-type": content_type(key), **self._options}
@@ -75,8 +71,13 @@ class Uploader:
         self, body: bytes | Stream, chunks: Iterable[bytes]
     ) -> tuple[Payload, dict[str, str]]:
         """A body with its SHA-256, and the headers with its other digests."""
-        sha256, *others = checksums.digests_of(chunks, ["sha256", *self._digest_headers])
-        headers = dict(zip(self._digest_headers.values(), map(_base64, others), strict=True))
+        entry, names = self._bucket.entry, {}
+        if entry.content_md5 or not self._bucket.checks_signed_hash:
+            names["md5"] = "content-md5"
+        if entry.upload_checksum:
+            names["crc64nvme"] = _CHECKSUM
+        sha256, *others = checksums.digests_of(chunks, ["sha256", *names])
+        headers = dict(zip(names.values(), map(_base64, others), strict=True))
         return Payload(body, sha256.hex()), headers
 
     def _put(
