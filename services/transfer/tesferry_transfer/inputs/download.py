@@ -142,7 +142,8 @@ class Downloader:
     def _fill(self, piece: _Piece, download: Download) -> None:
         # The last piece is read to the stream's end, which shows a source that has grown.
         is_last = piece.end is None or piece.end == self.size
-        for chunk in download.chunks:
+
+        def take(chunk: bytes | memoryview) -> None:
             if piece.end is not None and piece.offset + len(chunk) > piece.end:
                 if is_last:
                     raise StorageError(
@@ -155,8 +156,12 @@ class Downloader:
                 hasher.update(chunk)
             piece.offset += len(chunk)
             self._call.meter.moved(len(chunk))
+
+        for chunk in download.chunks:
+            take(chunk)
             if piece.offset == piece.end and not is_last:
                 return
+            download.divert(take)
         self._call.cancel.check()  # Cancelling ends a stream of unknown length as if it were whole.
         if piece.remaining:
             raise StorageError(

@@ -11,7 +11,7 @@ A store object serves one call, from many threads at once.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -24,6 +24,8 @@ from tesferry_transfer.stores.checksums import ExpectedDigest
 
 # How long a look at an output's bucket may keep a task's inputs waiting.
 CHECK_SECONDS = 5
+
+Sink = Callable[[memoryview], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,7 @@ class Download:
     with it can be read later. Where the size is unknown, `chunks` raises rather than end early.
     A chunk lasts only until the next one is taken. The whole file must match all of `digests`.
     `location` is the URL that answered, after any redirect; a version means something only there.
+    Between chunks, `divert` lets the store give later bytes straight to a sink, which is faster.
     """
 
     chunks: Iterable[bytes | memoryview]
@@ -70,6 +73,7 @@ class Download:
     digests: Sequence[ExpectedDigest] = ()
     location: str = field(default="", repr=False)
     warning: str = ""
+    divert: Callable[[Sink], None] = lambda sink: None
 
 
 class Store(ABC):

@@ -65,7 +65,7 @@ def part(response: Response, version: str, span: Span) -> Download:
 
 
 def _download(response: Response, size: int | None, version: str) -> Download:
-    return Download(response.chunks(), size, version, location=response.url)
+    return Download(response.chunks(), size, version, location=response.url, divert=response.divert)
 
 
 def check_is_file(response: Response) -> None:

@@ -94,6 +94,7 @@ class BlobStore(Store):
                 download.chunks = response.chunks()
             else:
                 download.chunks = get_responses.part(response, info.version, wanted).chunks
+            download.divert = response.divert
             yield download
 
     def write(self, url: str, source: Source) -> None:

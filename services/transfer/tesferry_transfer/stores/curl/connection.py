@@ -4,6 +4,7 @@ libcurl's multi interface returns to the caller between steps. So a body is pull
 and waiting, cancelling and time-outs are plain code instead of callbacks.
 """
 
+import io
 import select
 import socket
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import pycurl
 from tesferry.errors import StorageError
 from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.curl import failures
+from tesferry_transfer.stores.curl.body import Body
 from tesferry_transfer.stores.curl.request import Origin, Request, Stream
 
 _BUFFER_BYTES = 256 * 1024
@@ -38,7 +40,9 @@ class Connection:
     def __init__(self, origin: Origin, proxy: str, guard: Guard | None) -> None:
         self.origin = origin
         self.header_lines: list[bytes] = []
-        self.body: list[bytes] = []
+        self.body = Body()
+        # libcurl writes 16 KiB at a time, which this joins without running any Python.
+        self._batches = io.BufferedWriter(self.body, _BUFFER_BYTES)
         self.has_ended = True
         self.error: Exception | None = None
         self._url = f"{origin.scheme}://{origin.authority}"
@@ -59,6 +63,7 @@ class Connection:
         self.curl = pycurl.Curl()
         for option, value in self._options(proxy).items():
             self.curl.setopt(option, value)
+        self.curl.setopt(pycurl.WRITEFUNCTION, self._batches.write, use_memoryview=True)
 
     def start(self, request: Request) -> None:
         setopt = self.curl.setopt
@@ -106,7 +111,7 @@ class Connection:
             self._stream, self._chunks, self._unsent = None, iter(()), memoryview(b"")
         self.curl.unsetopt(pycurl.HTTPHEADER)
         self.header_lines.clear()
-        self.body.clear()
+        self.body.reset()
 
     def close(self) -> None:
         self.curl.close()
@@ -128,7 +133,6 @@ class Connection:
             pycurl.BUFFERSIZE: _BUFFER_BYTES,
             pycurl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
             pycurl.HEADERFUNCTION: self.header_lines.append,
-            pycurl.WRITEFUNCTION: self.body.append,
             pycurl.READFUNCTION: self._read,
             pycurl.SEEKFUNCTION: self._rewind,
         }
@@ -140,6 +144,7 @@ class Connection:
 
     def _act(self, fd: int) -> None:
         _, running = self._multi.socket_action(fd, 0)
+        self._batches.flush()
         while self._opened:
             self._opened.pop().close()  # pycurl has made its own copy.
         if not running:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from functools import lru_cache
 
 import pycurl
 
@@ -12,6 +13,7 @@ from tesferry.process.cancellation import CancelToken
 from tesferry.storage import aws
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.scheduling.retries import AnswerError, NoAnswerError
+from tesferry_transfer.stores.base import Sink
 from tesferry_transfer.stores.curl import failures
 from tesferry_transfer.stores.curl.connection import Connection
 from tesferry_transfer.stores.curl.request import Request
@@ -68,10 +70,7 @@ class Response:
 
     def time(self, name: str) -> int | None:
         """A header's date in seconds since 1970, if it has one."""
-        with suppress(ValueError, OverflowError):
-            if parsed := parsedate_tz(self.header(name)):
-                return mktime_tz(parsed)
-        return None
+        return _seconds(self.header(name))
 
     def shows_clock_skew(self) -> bool:
         """Whether the server's clock is so far from this machine's that signatures fail."""
@@ -87,16 +86,18 @@ class Response:
         if may_trickle:
             self._pace.enough = 1
         while True:
-            if connection.body:
-                chunk = b"".join(connection.body)
-                connection.body.clear()
-                self._pace.count(len(chunk))
-                yield chunk
+            if connection.body.arrived:
+                self._pace.count(connection.body.arrived)
+                yield connection.body.take()
             if connection.has_ended:
                 break
             self._wait(self._timeout)
         if connection.error:
             raise connection.error
+
+    def divert(self, sink: Sink) -> None:
+        """Give the rest of the body to `sink` as it arrives. `chunks` then gives empty ones."""
+        self._connection.body.sink = sink
 
     def body(self, limit: int, *, may_trickle: bool = False) -> bytes:
         """The body, or its start if it is longer than `limit`."""
@@ -144,6 +145,14 @@ class Response:
         started = time.monotonic()
         is_sending = self._connection.step(_CANCEL_CHECK_SECONDS)
         pace.waited = 0 if is_sending else pace.waited + time.monotonic() - started
+
+
+@lru_cache(256)  # A directory's files have few different times.
+def _seconds(date: str) -> int | None:
+    with suppress(ValueError, OverflowError):
+        if parsed := parsedate_tz(date):
+            return mktime_tz(parsed)
+    return None
 
 
 def _parsed(lines: list[bytes]) -> dict[str, str]:
