@@ -104,7 +104,7 @@ def test_a_worker_that_crashes_after_hours_has_time_to_be_replaced(minutes_ago, 
 
 def test_a_task_that_the_first_release_stored_still_opens():
     class Stored:
-        team = ""
+        team, team_config = "", None
 
         def get(self, kind, name):
             return objects.get(name)
