@@ -68,7 +68,7 @@ class Release:
 
     def login(self):
         gateway = "exec", "-n", SERVICES, "deployment/tesferry-gateway", "--", "tesferry"
-        key = self.cluster.kubectl(*gateway, "keys", "create", "ada").stdout
+        key = self.cluster.kubectl(*gateway, "keys", "create", "ada", "--team=default").stdout
         address = self.named("services", "tesferry-gateway")["spec"]["clusterIP"]
         return Tes(f"http://{address}:8000", key.strip())
 
