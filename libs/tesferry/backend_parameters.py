@@ -7,11 +7,10 @@ from datetime import timedelta
 from typing import Any
 
 from tesferry.documents.findings import Findings
-from tesferry.documents.schema import enum_words, parse_duration
+from tesferry.documents.schema import parse_duration
 from tesferry.errors import quoted
-from tesferry.v1.config_pb2 import MissingOutputs
 from tesferry.v1.failure_pb2 import Reason
-from tesferry.v1.task_pb2 import Resources, Task
+from tesferry.v1.task_pb2 import Task
 
 _LABEL_VALUE = r"[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 # Only a device plugin's resource: never `cpu`, `memory` or another of Kubernetes' own.
@@ -117,18 +116,3 @@ MISSING_OUTPUTS = "missing_outputs"
 PLACEMENT = tuple(_PARSERS)
 # Every key of `resources.backend_parameters` that is known. Case does not matter.
 NAMES = (MISSING_OUTPUTS, *PLACEMENT)
-
-
-def chosen_policy(resources: Resources, findings: Findings) -> MissingOutputs.ValueType:
-    """The task's own choice for missing outputs, if it makes one."""
-    words = enum_words(MissingOutputs.DESCRIPTOR)
-    policy = MissingOutputs.MISSING_OUTPUTS_UNSPECIFIED
-    for key, value in sorted(resources.backend_parameters.items()):
-        if key.lower() != MISSING_OUTPUTS:
-            continue
-        if value.lower() in words:
-            policy = MissingOutputs.ValueType(words[value.lower()])
-        else:
-            field = f"{PARAMETERS_FIELD}.{key}"
-            findings.refuse(field, f"must be one of {', '.join(words)}.")
-    return policy

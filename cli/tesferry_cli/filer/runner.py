@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 import structlog
 
-from tesferry.backend_parameters import chosen_policy
-from tesferry.documents.findings import Findings
 from tesferry.documents.versions import PLAN_VERSION
 from tesferry.errors import IncompleteError, InvalidError, TesferryError, from_os_error, quoted
 from tesferry.files import paths, patterns
@@ -112,10 +110,17 @@ class Filer:
 
 
 def _chosen_policy(task: Task) -> MissingOutputs.ValueType:
-    findings = Findings(Reason.REASON_INVALID_TASK)
-    policy = chosen_policy(task.resources, findings)
-    findings.check()
-    return policy
+    """Unlike the planner, the filer takes an empty value for no choice."""
+    chosen = {key.lower(): value for key, value in task.resources.backend_parameters.items()}
+    word = chosen.get("missing_outputs") or "unspecified"
+    try:
+        return MissingOutputs.Value(f"MISSING_OUTPUTS_{word.upper()}")
+    except ValueError:
+        raise InvalidError(
+            Reason.REASON_INVALID_TASK,
+            "must be fail or warn.",
+            field="resources.backend_parameters.missing_outputs",
+        ) from None
 
 
 def _input(index: int, given: Input) -> PlannedInput:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tesferry import backend_parameters, limits, teams
+from tesferry import limits, teams
 from tesferry.documents.findings import Findings
 from tesferry.documents.versions import plan_version
 from tesferry.errors import InvalidError, quoted
@@ -70,7 +70,7 @@ def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StorageP
     findings.check()
 
     validation.check_fields(task, findings)
-    policy = backend_parameters.chosen_policy(task.resources, findings) or config.missing_outputs
+    policy = validation.chosen_policy(task.resources, findings) or config.missing_outputs
     plan = StoragePlan(
         version=plan_version(config.serves_team),
         team=config.serves_team,

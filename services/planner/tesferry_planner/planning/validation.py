@@ -5,9 +5,11 @@ import re
 
 from tesferry import backend_parameters, limits
 from tesferry.documents.findings import Findings
+from tesferry.documents.schema import enum_words
 from tesferry.errors import quoted
 from tesferry.rpc import parts
-from tesferry.v1.task_pb2 import Executor, Task
+from tesferry.v1.config_pb2 import MissingOutputs
+from tesferry.v1.task_pb2 import Executor, Resources, Task
 
 _TASK_ID = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.TASK_ID_CHARS - 1}}}")
 _ENV_NAME = re.compile(r"[ -<>-~]+")
@@ -44,6 +46,21 @@ def check_fields(task: Task, findings: Findings) -> None:
     for index, executor in enumerate(task.executors):
         _check_executor(f"executors[{index}]", executor, findings)
     _check_parameters(task, findings)
+
+
+def chosen_policy(resources: Resources, findings: Findings) -> MissingOutputs.ValueType:
+    """The task's own choice for missing outputs, if it makes one."""
+    words = enum_words(MissingOutputs.DESCRIPTOR)
+    policy = MissingOutputs.MISSING_OUTPUTS_UNSPECIFIED
+    for key, value in sorted(resources.backend_parameters.items()):
+        if key.lower() != backend_parameters.MISSING_OUTPUTS:
+            continue
+        if value.lower() in words:
+            policy = MissingOutputs.ValueType(words[value.lower()])
+        else:
+            field = f"{backend_parameters.PARAMETERS_FIELD}.{key}"
+            findings.refuse(field, f"must be one of {', '.join(words)}.")
+    return policy
 
 
 def _check_parameters(task: Task, findings: Findings) -> None:
