@@ -189,33 +189,46 @@ class Api:
         cancel.check()
 
     def follow(
-        self, kind: str, name: str, every: int, cancel: CancelToken | None = None
+        self,
+        kind: str,
+        name: str,
+        every: int,
+        cancel: CancelToken | None = None,
+        known: Object | None = None,
     ) -> Iterator[Object | None]:
         """An object, or None while there is none: now, at each change, and `every` few seconds.
 
-        A watch that fails or ends early is opened again after an exponential back-off.
+        Each watch goes on from the last change seen, the first from `known`, so that a slow reader
+        still learns why an object went. One that fails or ends early is opened after a back-off.
         """
         cancel = cancel or CancelToken()
         backoff = Backoff(every, cancel)
+        found = known or self.get(kind, name)
+        version = found["metadata"]["resourceVersion"] if found else ""
         while True:
-            yield self.get(kind, name)
+            yield found
             opened, failure = time.monotonic(), None
             try:
-                for change, found in self.watch(
-                    kind, {}, {"metadata.name": name}, "", every, cancel
+                for change, seen in self.watch(
+                    kind, {}, {"metadata.name": name}, version, every, cancel
                 ):
                     if change != "BOOKMARK":
+                        version, found = seen["metadata"]["resourceVersion"], seen
                         yield found
+                    elif version:  # Without one, the object may have gone before the watch began.
+                        version = seen["metadata"]["resourceVersion"]
                     if change == "DELETED":
-                        yield None
+                        yield (found := None)
             except ClusterError as error:
                 if not (_is_outage(error) or isinstance(error, refusals.ExpiredError)):
                     raise
-                failure = error
+                version, failure = "", error
             if time.monotonic() - opened >= every / 2:
                 backoff.reset()
             else:
                 backoff.pause(failure)
+            if not version:
+                found = self.get(kind, name)
 
     def _call(
         self, method: str, kind: str, name: str = "", body: Object | None = None, **query: Any

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from itertools import islice
 
 import pytest
 
@@ -72,6 +73,24 @@ def test_following_sees_creation_change_and_deletion_across_an_expired_watch(kub
     kube.delete("ConfigMap", "a")
     assert None in values
     values.close()
+
+
+@pytest.mark.parametrize("seen", [1, 2], ids=["before-the-first-watch", "between-two-watches"])
+def test_a_slow_follower_sees_the_last_state_of_an_object_that_has_gone(kube, api, seen):
+    kube.create(config_map("a"))
+    values = (each and each["data"]["value"] for each in api.follow("ConfigMap", "a", 1))
+    assert list(islice(values, seen)) == ["1"] * seen
+    kube.patch("ConfigMap", "a", {"data": {"value": "evicted"}})
+    kube.delete("ConfigMap", "a")
+    assert list(islice(values, 3)) == ["evicted", "evicted", None]
+
+
+def test_following_goes_on_from_a_known_state(kube, api):
+    known = api.create(config_map("a"))
+    kube.patch("ConfigMap", "a", {"data": {"value": "evicted"}})
+    kube.delete("ConfigMap", "a")
+    states = islice(api.follow("ConfigMap", "a", 1, known=known), 4)
+    assert [each and each["data"]["value"] for each in states] == ["1", "evicted", "evicted", None]
 
 
 @pytest.mark.parametrize(("code", "reason"), [(429, ""), (503, ""), (409, "Conflict")])

@@ -91,7 +91,7 @@ class ContainerRuntime(ABC):
                 yield pod
                 if is_running and time.monotonic() > slow_from:
                     break
-            yield from self._api.follow("Pod", pod_name, _RUNNING_WATCH_SECONDS, stop)
+            yield from self._api.follow("Pod", pod_name, _RUNNING_WATCH_SECONDS, stop, known=pod)
 
         with step.cancel.on_cancel(stop.cancel), ExitStack() as alarms:
             try:
