@@ -1,6 +1,7 @@
 """Fills a local file from a store: in parallel where that helps, resuming where it can."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -63,6 +64,8 @@ class Downloader:
         self._digests: Sequence[ExpectedDigest] = ()
         self._check = DigestCheck(store, url, fd, call.cancel)
         self._is_trickling = False
+        # The kernel lets one thread write to a file at a time, and has the others spin.
+        self._writing = threading.Lock()
 
     def run(self) -> None:
         """Progress resets the retry budget, unless the server only trickles."""
@@ -151,7 +154,8 @@ class Downloader:
                         "the server sent more bytes than it announced. Let its writer finish.",
                     )
                 chunk = chunk[: piece.end - piece.offset]
-            write_at(self._fd, chunk, piece.offset)
+            with self._writing:
+                write_at(self._fd, chunk, piece.offset)
             for hasher in piece.hashers.values():
                 hasher.update(chunk)
             piece.offset += len(chunk)

@@ -20,6 +20,8 @@ from tesferry_transfer.stores.curl.body import Body
 from tesferry_transfer.stores.curl.request import Origin, Request, Stream
 
 _BUFFER_BYTES = 256 * 1024
+# One step reads up to ten of these, which wait in memory if they come with the headers.
+_RECEIVE_BYTES = 128 * 1024
 _POLL_EVENTS = {
     pycurl.POLL_NONE: 0,
     pycurl.POLL_IN: select.POLLIN,
@@ -130,7 +132,7 @@ class Connection:
             pycurl.NOSIGNAL: True,
             pycurl.TCP_KEEPALIVE: True,
             pycurl.USERAGENT: "tesferry",
-            pycurl.BUFFERSIZE: _BUFFER_BYTES,
+            pycurl.BUFFERSIZE: _RECEIVE_BYTES,
             pycurl.UPLOAD_BUFFERSIZE: _BUFFER_BYTES,
             pycurl.HEADERFUNCTION: self.header_lines.append,
             pycurl.READFUNCTION: self._read,
