@@ -1,5 +1,7 @@
 """Whichever step of a submit or a release fails, all of the task goes, and nothing else."""
 
+import time
+
 import pytest
 
 from tesferry import ClusterError
@@ -54,3 +56,17 @@ def test_anothers_object_with_the_tasks_label_is_left_alone(kube):
         client.cancel("task-1")
         client.release("task-1")
     assert leftovers(kube) == ["foreign", "foreign"]
+
+
+def test_a_released_task_is_removed_once_though_the_news_of_that_is_late(kube):
+    def late(kind, query, events=kube.events):
+        for change, each in events(kind, query):
+            time.sleep(1 if (change, kind) == ("DELETED", "ConfigMap") else 0)
+            yield change, each
+
+    kube.events = late
+    with planner(**SPLIT) as client:
+        client.submit(task_of())
+        client.cancel("task-1")
+        client.release("task-1")
+    assert kube.count("delete", "ConfigMap") == 1

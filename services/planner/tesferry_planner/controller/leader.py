@@ -14,6 +14,7 @@ from tesferry.errors import CanceledError, ClusterError
 from tesferry.process.cancellation import CancelToken
 from tesferry.v1.config_pb2 import KubernetesConfig
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.planner_pb2 import Phase
 from tesferry_kube import lease
 from tesferry_kube.api import Api
 from tesferry_kube.records import Record
@@ -81,7 +82,7 @@ class Controller:
         self._reconciler = Reconciler(section, self._view, self._queue.add)
         self._rechecks: dict[str, float] = {}
         self._endings = Endings()
-        # The version that a task was at before this controller last wrote to it.
+        # The version that a task was at before this controller last wrote to it, or deleted it.
         self._outdated: dict[str, int] = {}
         self._threads = [
             start_thread(cache.run, api, cache_pause(section), report_cache_failure, self._stop)
@@ -163,7 +164,8 @@ class Controller:
             except Exception as error:  # One damaged task must not stop the rest.
                 if getattr(error, "reason", None) != Reason.REASON_NOT_FOUND:
                     metrics.count_failure("a task was not reconciled", error)
-        if record.resource_version != cached.resource_version:
+        is_deleted = record.head.status.phase == Phase.PHASE_RELEASING and not is_timed
+        if is_deleted or record.resource_version != cached.resource_version:
             self._outdated[name] = cached.resource_version
         # Without the right to list Jobs, each look at a waiting task costs a request.
         if is_timed and (self._view.jobs.is_listed or record.has_ended):
