@@ -136,6 +136,9 @@ def test_a_missing_output_fails_without_a_report_unless_the_task_allows_it(pod):
     report = pod.report(*outputs, resources={"backend_parameters": {"missing_outputs": "warn"}})
     assert [record["output"] for record in report] == [1]
 
+    unset = {"backend_parameters": {"missing_outputs": ""}}
+    assert len(pod.report(outputs[1], resources=unset)) == 1
+
 
 @pytest.mark.parametrize(
     ("path", "url", "expected"),

@@ -80,6 +80,27 @@ def test_only_the_owners_own_form_cancels(full):
     assert tes.state(task_id) == "CANCELED"
 
 
+@pytest.mark.real
+def test_the_pages_show_and_cancel_tasks_only_within_a_team(serve):
+    served = serve(
+        {"Teams": [{"Name": "a", "MembersSeeTasks": True}, {"Name": "b"}]}, runtime="sandbox"
+    )
+    owner = served.caller("ada", team="a")
+    task_id = owner.create(executors=[shell("sleep 600") | {"env": {"TOKEN": "hunter2"}}])
+    member = signed_in(served.caller("bob", team="a"))
+    stranger = signed_in(served.caller("ada", team="b"))
+    path = f"/tasks/{task_id}"
+
+    page = member.send("GET", path)
+    assert (page.status, b"hunter2" in page.data) == (200, False)
+    assert task_id.encode() in member.send("GET", "/").data
+    assert post(member, f"{path}/cancel", token=token_of(member)).status == 403
+    assert stranger.send("GET", path).status == 404
+    assert task_id.encode() not in stranger.send("GET", "/").data
+    assert post(stranger, f"{path}/cancel", token=token_of(stranger)).status == 404
+    assert owner.state(task_id) not in ("CANCELING", "CANCELED")
+
+
 def test_another_site_may_link_to_a_page_and_do_no_more(tes):
     browser = signed_in(tes)
 
