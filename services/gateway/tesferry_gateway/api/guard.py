@@ -3,8 +3,9 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import cache
 
-import prometheus_client
+from prometheus_client import Counter, Histogram
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -16,10 +17,10 @@ from tesferry_gateway.auth.login import Login
 
 Operation = Callable[[Request, Caller], Awaitable[Response]]
 
-_REQUESTS = prometheus_client.Counter(
+_REQUESTS = Counter(
     "tesferry_gateway_requests", "Requests that need a login, by status.", ["operation", "status"]
 )
-_SECONDS = prometheus_client.Histogram(
+_SECONDS = Histogram(
     "tesferry_gateway_request_seconds", "The time that they took to answer.", ["operation"]
 )
 
@@ -44,8 +45,9 @@ class Guard:
             except Exception as error:
                 response = error_response(error)
             response.raw_headers.append((b"cache-control", b"no-store"))
-            _SECONDS.labels(operation.__name__).observe(time.perf_counter() - began)
-            _REQUESTS.labels(operation.__name__, response.status_code).inc()
+            seconds, requests = _metrics_of(operation.__name__, response.status_code)
+            seconds.observe(time.perf_counter() - began)
+            requests.inc()
             return response
 
         return Route(path, endpoint, methods=list(by_method))
@@ -60,3 +62,8 @@ class Guard:
         if self.login is None:
             return ANONYMOUS
         return await self.login.caller(authorization)
+
+
+@cache  # Finding a metric by its labels costs more than counting does.
+def _metrics_of(operation: str, status: int) -> tuple[Histogram, Counter]:
+    return _SECONDS.labels(operation), _REQUESTS.labels(operation, status)

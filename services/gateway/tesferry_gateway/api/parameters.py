@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import lru_cache
 from itertools import zip_longest
 
+from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -21,8 +23,13 @@ _SILENT_BODY_SECONDS = 30
 
 
 def view_of(request: Request) -> View:
+    return _view_in(request.scope["query_string"])
+
+
+@lru_cache(maxsize=16)  # Every poll comes here, with the same query.
+def _view_in(query: bytes) -> View:
     try:
-        return View(request.query_params.get("view") or View.MINIMAL)
+        return View(QueryParams(query).get("view") or View.MINIMAL)
     except ValueError:
         raise HTTPException(400, "view: must be MINIMAL, BASIC or FULL.") from None
 

@@ -1,6 +1,7 @@
 """The outcome of a login."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from starlette.exceptions import HTTPException
 
@@ -30,7 +31,7 @@ class Caller:
     is_admin: bool = False
     key_id: str = ""
 
-    @property
+    @cached_property
     def readable(self) -> Scope | None:
         """None is every task."""
         whole_teams = self.open_teams | self.managed_teams

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import time
+from functools import lru_cache
 
 from tesferry.v1.config_pb2 import Config
 from tesferry_gateway.auth import keys
@@ -19,6 +20,7 @@ class Login:
         self._store = store
         self._oidc = OidcLogin(config.gateway.oidc)
         self._membership = Membership(config)
+        self._caller_of = lru_cache(1024)(self._membership.of_key)
         self._recent_reads: dict[str, tuple[float, asyncio.Future[Key | None]]] = {}
 
     async def caller(self, authorization: str) -> Caller:
@@ -31,7 +33,7 @@ class Login:
             raise LoginError("the key is not known here. Check it, or ask the operator for one.")
         if (status := key.status) != "active":
             raise LoginError(f"the key {key.id} is {status}. Ask the operator for a new one.")
-        return self._membership.of_key(key)
+        return self._caller_of(key)
 
     async def _find(self, key_hash: str) -> Key | None:
         """A burst of requests shares one read. Only keys that exist are remembered."""
