@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import time
 from pathlib import Path
 
 import pytest
@@ -353,3 +354,13 @@ def test_a_proxy_that_is_not_http_is_refused_and_not_bypassed(ferry, server, mon
 
     assert "HTTP_PROXY must be an http:// URL" in failure.message
     assert not server.requests
+
+
+@pytest.mark.parametrize("form", ["%a, %d %b %Y %H:%M:%S GMT", "%a %b %e %H:%M:%S %Y"])
+def test_a_date_in_retry_after_is_waited_for(ferry, proxy, form):
+    due = int(time.time()) + 2
+    proxy.rule = first(answer(503, {"Retry-After": time.strftime(form, time.gmtime(due))}))
+
+    fetch(ferry, f"{proxy.endpoint}/f").check()
+
+    assert time.time() >= due

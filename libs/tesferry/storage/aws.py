@@ -2,10 +2,9 @@
 
 import os
 import time
-from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any
 
+from tesferry.storage import http_dates
 from tesferry.v1.config_pb2 import AddressingStyle, GenericS3
 
 if TYPE_CHECKING:
@@ -83,10 +82,8 @@ def new_client(session: "Session", service: str, *, config: "Config", **options:
 
 def is_clock_skewed(date: str) -> bool:
     """Whether a store that sends this Date header refuses what is signed here, for its time."""
-    with suppress(ValueError, OverflowError):
-        if parsed := parsedate_tz(date):
-            return abs(mktime_tz(parsed) - time.time()) > _GREATEST_SKEW_SECONDS
-    return False
+    sent = http_dates.parse(date)
+    return sent is not None and abs(sent - time.time()) > _GREATEST_SKEW_SECONDS
 
 
 def file_stamps() -> tuple[Stamp, ...]:

@@ -6,16 +6,15 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 from typing import ParamSpec, Self, TypeVar
 
 import structlog
 
 from tesferry.errors import PASSING_REASONS, StorageError, from_os_error
 from tesferry.process.logs import label
+from tesferry.storage import http_dates
 from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Retries, Route
@@ -289,6 +288,4 @@ def _seconds_in(retry_after: str) -> float:
     """The header is a number of seconds or a date."""
     if retry_after.isdecimal():
         return int(retry_after[:9])
-    with suppress(ValueError, OverflowError):
-        return max(0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    return 0
+    return max(0, (http_dates.parse(retry_after) or 0) - time.time())

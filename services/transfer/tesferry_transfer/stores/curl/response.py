@@ -2,15 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
-from functools import lru_cache
 
 import pycurl
 
 from tesferry.errors import StorageError
 from tesferry.process.cancellation import CancelToken
-from tesferry.storage import aws
+from tesferry.storage import aws, http_dates
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.scheduling.retries import AnswerError, NoAnswerError
 from tesferry_transfer.stores.base import Sink
@@ -70,7 +67,7 @@ class Response:
 
     def time(self, name: str) -> int | None:
         """A header's date in seconds since 1970, if it has one."""
-        return _seconds(self.header(name))
+        return http_dates.parse(self.header(name))
 
     def shows_clock_skew(self) -> bool:
         """Whether the server's clock is so far from this machine's that signatures fail."""
@@ -145,14 +142,6 @@ class Response:
         started = time.monotonic()
         is_sending = self._connection.step(_CANCEL_CHECK_SECONDS)
         pace.waited = 0 if is_sending else pace.waited + time.monotonic() - started
-
-
-@lru_cache(256)  # A directory's files have few different times.
-def _seconds(date: str) -> int | None:
-    with suppress(ValueError, OverflowError):
-        if parsed := parsedate_tz(date):
-            return mktime_tz(parsed)
-    return None
 
 
 def _parsed(lines: list[bytes]) -> dict[str, str]:
