@@ -63,18 +63,19 @@ class Page(NamedTuple):
 
 
 class Backoff:
-    """Growing pauses with jitter, between tries that fail."""
+    """Growing pauses with jitter, between watches of `watch_seconds` that end early."""
 
-    def __init__(self, longest: float, cancel: CancelToken) -> None:
+    def __init__(self, watch_seconds: float, longest: float, cancel: CancelToken) -> None:
+        self._healthy_seconds = watch_seconds / 2
         self._longest = longest
         self._cancel = cancel
-        self.reset()
+        self._seconds = self._shortest = min(_FIRST_BACKOFF_SECONDS, longest)
 
-    def reset(self) -> None:
-        self._seconds = min(_FIRST_BACKOFF_SECONDS, self._longest)
-
-    def pause(self, error: BaseException | None = None) -> None:
-        """At least as long as `error` asks for."""
+    def pause(self, opened: float, error: BaseException | None) -> None:
+        """Not at all after a watch that lasted, and otherwise at least as long as `error` asks."""
+        if time.monotonic() - opened >= self._healthy_seconds:
+            self._seconds = self._shortest
+            return
         jittered = random.uniform(self._seconds / 2, self._seconds)
         self._cancel.sleep(max(jittered, refusals.retry_after(error)))
         self._seconds = min(2 * self._seconds, self._longest)
@@ -202,12 +203,13 @@ class Api:
         still learns why an object went. One that fails or ends early is opened after a back-off.
         """
         cancel = cancel or CancelToken()
-        backoff = Backoff(every, cancel)
+        backoff = Backoff(every, every, cancel)
         found = known or self.get(kind, name)
         version = found["metadata"]["resourceVersion"] if found else ""
+        failure: ClusterError | None = None
         while True:
             yield found
-            opened, failure = time.monotonic(), None
+            opened, had_failed, failure = time.monotonic(), bool(failure), None
             try:
                 for change, seen in self.watch(
                     kind, {}, {"metadata.name": name}, version, every, cancel
@@ -222,11 +224,10 @@ class Api:
             except ClusterError as error:
                 if not (_is_outage(error) or isinstance(error, refusals.ExpiredError)):
                     raise
-                version, failure = "", error
-            if time.monotonic() - opened >= every / 2:
-                backoff.reset()
-            else:
-                backoff.pause(failure)
+                failure = error
+                if had_failed or isinstance(error, refusals.ExpiredError):
+                    version = ""
+            backoff.pause(opened, failure)
             if not version:
                 found = self.get(kind, name)
 

@@ -68,7 +68,7 @@ class Cache(Generic[T]):
         cancel: CancelToken,
     ) -> None:
         """Keep it current until `cancel`. Without the right to watch, it lists after each pause."""
-        backoff, was_forbidden = Backoff(longest_pause, cancel), False
+        backoff, was_forbidden = Backoff(_WATCH_SECONDS, longest_pause, cancel), False
         with suppress(CanceledError):
             while True:
                 began = time.monotonic()
@@ -82,10 +82,7 @@ class Cache(Generic[T]):
                         on_failure(self.kind, failure)
                 if was_forbidden := is_forbidden:
                     self.settled.set()
-                if time.monotonic() - began > _WATCH_SECONDS / 2:
-                    backoff.reset()
-                else:
-                    backoff.pause(failure)
+                backoff.pause(began, failure)
 
     def _try_to_follow(self, api: Api, cancel: CancelToken) -> Exception | None:
         try:

@@ -85,11 +85,13 @@ def test_a_slow_follower_sees_the_last_state_of_an_object_that_has_gone(kube, ap
     assert list(islice(values, 3)) == ["evicted", "evicted", None]
 
 
-def test_following_goes_on_from_a_known_state(kube, api):
+@pytest.mark.parametrize("refusals", [0, 1])
+def test_following_goes_on_from_a_known_state(kube, api, refusals):
     known = api.create(config_map("a"))
+    kube.fail(429, "watch", times=refusals)
     kube.patch("ConfigMap", "a", {"data": {"value": "evicted"}})
     kube.delete("ConfigMap", "a")
-    states = islice(api.follow("ConfigMap", "a", 1, known=known), 4)
+    states = islice(api.follow("ConfigMap", "a", 1, known=known), refusals, refusals + 4)
     assert [each and each["data"]["value"] for each in states] == ["1", "evicted", "evicted", None]
 
 
