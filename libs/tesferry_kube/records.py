@@ -83,7 +83,9 @@ class Record:
     def follow(self, every: int, cancel: CancelToken | None = None) -> Iterator[None]:
         """Bring `head` up to date at each change, and `every` few seconds."""
         for found in self.api.follow("ConfigMap", self.name, every, cancel):
-            self._adopt_if_same(found)
+            # The watch also brings back what `update` has already gone beyond.
+            if not found or int(found["metadata"]["resourceVersion"]) > self.resource_version:
+                self._adopt_if_same(found)
             yield
 
     def reread(self) -> Self:
@@ -111,18 +113,22 @@ class Record:
     def own(self, manifest: Object) -> None:
         """Create an object for this task. One of that name must already be this task's."""
         kind, name = manifest["kind"], manifest["metadata"]["name"]
-        stamp: Object = {"metadata": {"labels": self.owned}}
-        if kind == "Job":
-            stamp["spec"] = {"template": deepcopy(stamp)}
-        if kind != "PersistentVolume":
-            head = {key: self._stored["metadata"][key] for key in ("name", "uid")}
-            owner = {"apiVersion": "v1", "kind": "ConfigMap", **head}
-            stamp["metadata"]["ownerReferences"] = [owner]
-        if self.api.create(merged(manifest, stamp)):
+        if self.api.create(self.marked(manifest)):
             return
         found = self.api.get(kind, name)
         if not (found and self.owns(found)):
             raise name_taken(kind, name, found)
+
+    def marked(self, manifest: Object) -> Object:
+        """With the labels and the reference that make it this task's."""
+        stamp: Object = {"metadata": {"labels": self.owned}}
+        if manifest["kind"] == "Job":
+            stamp["spec"] = {"template": deepcopy(stamp)}
+        if manifest["kind"] != "PersistentVolume":
+            head = {key: self._stored["metadata"][key] for key in ("name", "uid")}
+            owner = {"apiVersion": "v1", "kind": "ConfigMap", **head}
+            stamp["metadata"]["ownerReferences"] = [owner]
+        return merged(manifest, stamp)
 
     def owns(self, found: Object) -> bool:
         return bool(self.owned.items() <= found["metadata"].get("labels", {}).items())

@@ -121,11 +121,9 @@ class ApiServer:
     def create(self, manifest):
         with self.changed:
             kind, name = manifest["kind"], manifest["metadata"]["name"]
-            used, limit = len(self._objects[kind]), self.quota.get(kind, float("inf"))
             if name in self._objects[kind]:
                 raise RefusedError(409, f'"{name}" already exists', "AlreadyExists")
-            if used >= limit:
-                raise RefusedError(403, quota_message(kind, name, used, limit))
+            self._check_quota(kind, name)
             created = {"status": {"phase": "Pending"} if kind == "Pod" else {}} | deepcopy(manifest)
             created["metadata"].setdefault("creationTimestamp", timestamp())
             created["metadata"]["uid"] = str(uuid.uuid4())
@@ -169,6 +167,7 @@ class ApiServer:
                     denied = (asked["verb"], KINDS[asked["resource"]]) in self.forbidden
                     return {"status": {"allowed": not denied}}
                 case "create" if "dryRun" in query:
+                    self._check_quota(kind, body["metadata"]["name"])
                     return body
                 case "create":
                     return self.create(body)
@@ -217,6 +216,11 @@ class ApiServer:
         if len(rest) > len(items):
             metadata["continue"] = f"{version}/{items[-1]['metadata']['name']}"
         return {"items": items, "metadata": metadata}
+
+    def _check_quota(self, kind, name):
+        used, limit = len(self._objects[kind]), self.quota.get(kind, float("inf"))
+        if used >= limit:
+            raise RefusedError(403, quota_message(kind, name, used, limit))
 
     def _require(self, kind, name):
         if name not in self._objects[kind]:

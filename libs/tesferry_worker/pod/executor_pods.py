@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from tesferry import TesferryError
@@ -40,12 +41,21 @@ class SplitRuntime(ContainerRuntime):
         self._directory(step).prepare(step)
         manifest = self._manifests.executor_pod(step.index, step.plan)
         clock, since, pause = pods.StartClock(self._record.head), datetime.now(UTC), 1
-        while refusal := self._create(step, manifest):
+        while refusal := self._quota_refusal(manifest) or self._create(step, manifest):
             if clock.has_queued_too_long(since):
                 raise step.refusal(f"could not start in the time allowed: {refusal}.")
             self._writer.show_waiting(step, refusal, is_queued=True)
             step.cancel.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_QUOTA_PAUSE_SECONDS)
+
+    def _quota_refusal(self, manifest: Object) -> str:
+        """Ask first: if this worker is lost once an executor counts as begun, so is the task."""
+        with suppress(TesferryError):  # Creating the Pod will tell of any other trouble.
+            try:
+                self._api.dry_run(self._record.marked(manifest))
+            except QuotaError as full:
+                return str(full)
+        return ""
 
     def _create(self, step: Step, manifest: Object) -> str:
         """Create the executor's Pod, or return why a quota has no room for it yet."""
