@@ -30,6 +30,7 @@ class StagingRuntime:
     """For the init container, in whose time no executor of this Pod can be running."""
 
     name, can_bind, notice = ContainerRuntime.name, True, ContainerRuntime.notice
+    leaves_workspace_alone = True
 
     def __init__(self, task: Task) -> None:
         self._task = task
@@ -95,6 +96,8 @@ class GatedRuntime(ContainerRuntime):
         return _directory(step.index)
 
     def _undisturbed(self, step: Step, pod: Object | None) -> Object:
+        if not pod or ("deletionTimestamp" in pod["metadata"] and not pods.interruption(pod)):
+            raise SystemExit(1)  # As at the SIGTERM to come. A planner can tell why, from the Job.
         self._pod = super()._undisturbed(step, pod)
         return self._pod
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
@@ -167,6 +168,12 @@ class _WorkerProcess:
                     "task again.",
                 )
             proof = worker.run_until_published(self._plan, runtime, is_placed=True)
+        # A workspace that goes with its Pod would leave its inputs pinned in the cache, and after
+        # the next write a release may delete the Pod at any moment.
+        has_pins = self._manifests.volumes.pod_workspace and self._plan.cache_binds
+        if has_pins and runtime.leaves_workspace_alone:
+            with suppress(TesferryError):
+                self._client.remove_workspace(self._record.task_id, self._workspace)
         self._hand_over_or_finish(worker, writer, proof)
 
     def _hand_over_or_finish(
@@ -196,8 +203,7 @@ class _WorkerProcess:
             is_due = not head.status.keeps_workspace
         else:
             is_due = head.HasField("hand_over") and not head.hand_over.needs_workspace
-        # A workspace that goes with its Pod would leave its inputs pinned in the cache.
-        if is_due and (head.has_workspace or self._plan.cache_binds):
+        if is_due and head.has_workspace:
             self._client.remove_workspace(self._record.task_id, self._workspace)
             self._record.update(_forget_workspace)
 
