@@ -59,11 +59,11 @@ def test_cancel_stops_an_executor_that_ignores_sigterm_and_starts_no_other(lab, 
 @in_both_layouts
 def test_the_wall_time_stops_an_executor_even_if_it_then_exits_with_zero(lab, layout):
     polite = shell("trap 'exit 0' TERM; echo started; sleep 1000 & wait", ignore_error=True)
-    submitted = task(f"slow-{layout}", polite, tags={"wall_time": "3s"})
+    submitted = task(f"slow-{layout}", polite, tags={"wall_time": "15s"})
     ended = lab.run(submitted, local_config(Layout=layout))
     state, logs = ending(ended)
     assert (state, stdouts(ended)) == ("SYSTEM_ERROR", ["started\n"])
-    assert "wall time of 0:00:03. Raise tags.wall_time" in logs
+    assert "wall time of 0:00:15. Raise tags.wall_time" in logs
 
 
 @in_both_layouts

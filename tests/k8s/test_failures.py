@@ -9,13 +9,21 @@ from tesferry.v1.task_pb2 import State
 from tests.k8s.harness import BUSYBOX, TASKS, eventually
 from tests.k8s.lab import assert_complete, ending, local_config, publishing, shell, task, web_server
 
-SLEEP = shell("trap 'exit 0' TERM; echo started; sleep 1000 & wait")
+SLEEP = shell("trap 'exit 0' TERM; echo started; touch /v/ready; sleep 1000 & wait")
 # Long enough for a worker to start on a busy machine.
 IMPATIENT = {"StartTimeout": "45s"}
 
 
 def worker_template(**spec):
     return {"spec": local_config()["Kubernetes"]["WorkerPodTemplate"]["spec"] | spec}
+
+
+def start_sleeping(lab, task_id, *later, document=None):
+    """The executor's Pod. A container counts as running before its shell has done anything."""
+    lab.submit(task(task_id, SLEEP, *later, volumes=["/v"]), document)
+    pod = lab.reach_executor(task_id)
+    eventually((lab.folder(task_id) / "v/ready").exists)
+    return pod
 
 
 @pytest.mark.parametrize(
@@ -63,8 +71,7 @@ def worker_template(**spec):
 def test_a_pod_that_cannot_start_ends_the_task_with_the_cause(
     lab, task_id, executor, fields, kubernetes, causes
 ):
-    timeout = {"StartTimeout": "15s"} if kubernetes else IMPATIENT
-    ended = lab.run(task(task_id, executor, **fields), local_config(**timeout, **kubernetes))
+    ended = lab.run(task(task_id, executor, **fields), local_config(**IMPATIENT, **kubernetes))
     state, logs = ending(ended)
     assert state == "SYSTEM_ERROR"
     assert all(cause in logs for cause in causes), logs
@@ -79,8 +86,7 @@ def test_an_executor_that_runs_out_of_memory_says_so(lab):
 
 
 def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
-    lab.submit(task("evicted", SLEEP))
-    name = lab.reach_executor("evicted")["metadata"]["name"]
+    name = start_sleeping(lab, "evicted")["metadata"]["name"]
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
     lab.cluster.request("POST", f"/api/v1/namespaces/{TASKS}/pods/{name}/eviction", json=eviction)
     ended = lab.finish("evicted")
@@ -91,7 +97,7 @@ def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
 
 def test_a_sidecar_that_keeps_crashing_ends_the_task_with_its_complaint(lab):
     lab.cluster.add_secret("mistyped-keys", {"config.yaml": "GenericS3: [{Secrit: x}]"})
-    document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, StartTimeout="30s")
+    document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, **IMPATIENT)
     state, logs = ending(lab.run(task("no-sidecar"), document))
     assert state == "SYSTEM_ERROR"
     assert "Did you mean Secret?" in logs
@@ -117,8 +123,7 @@ def test_a_worker_lost_while_staging_is_replaced_and_stages_again(lab):
 
 
 def test_a_single_pod_lost_during_an_executor_ends_the_task_and_the_executor(lab):
-    lab.submit(task("lost", SLEEP), local_config(Layout="single"))
-    lab.reach_executor("lost")
+    start_sleeping(lab, "lost", document=local_config(Layout="single"))
     lab.cluster.delete(lab.pod("lost", "worker"))
     state, logs = ending(lab.finish("lost"))
     assert state == "SYSTEM_ERROR"
@@ -168,8 +173,7 @@ def test_a_worker_deleted_during_verification_is_replaced_and_the_task_completes
 
 
 def test_a_deleted_job_ends_its_task_and_the_sweep_removes_the_workspace(lab):
-    lab.submit(task("no-job", SLEEP, volumes=["/data"]))
-    lab.reach_executor("no-job")
+    start_sleeping(lab, "no-job")
     lab.cluster.kubectl("delete", "job", "worker-no-job", "--namespace", TASKS)
     eventually(
         lambda: not lab.folder("no-job").exists() and not lab.owned("no-job", ["jobs", "pods"])
@@ -180,8 +184,7 @@ def test_a_deleted_job_ends_its_task_and_the_sweep_removes_the_workspace(lab):
 
 
 def test_cancel_stops_an_executor_and_keeps_its_log(lab):
-    lab.submit(task("stopped", SLEEP, shell("echo never"), volumes=["/data"]))
-    lab.reach_executor("stopped")
+    start_sleeping(lab, "stopped", shell("echo never"))
     assert lab.client.cancel("stopped").state == State.CANCELING
     assert lab.client.wait("stopped").state == State.CANCELED
     assert not lab.cluster.objects("pods", "tesferry/task=stopped,tesferry/role=executor")
@@ -220,9 +223,9 @@ def test_a_task_that_failed_to_publish_keeps_its_workspace_as_long_as_its_record
 
 
 def test_a_record_that_nobody_releases_goes_when_its_time_is_up(lab):
-    lab.submit(task("forgotten"), local_config(RecordTTL="15s"))
+    lab.submit(task("forgotten"), local_config(RecordTTL="30s"))
     assert_complete(lab.client.wait("forgotten"))
     status = lab.client.status("forgotten")
-    assert status.expire_time.seconds - status.end_time.seconds == 15
+    assert status.expire_time.seconds - status.end_time.seconds == 30
     eventually(lambda: not lab.owned("forgotten"))
     assert not lab.folder("forgotten").exists()
