@@ -96,8 +96,11 @@ def test_every_file_gets_a_head_at_its_deadline_whatever_was_listed(rig):
 def test_a_listed_object_is_no_proof(rig):
     rig.put_all(KEYS[:12])
     rig.proxy.rule = lambda request: edit() if is_listing(request) else answer(404)
-    verification = rig.start(*rig.receipts(KEYS[:12], timeout=0.5)).result()
-    assert rig.listings
+    call = rig.start(*rig.receipts(KEYS[:12], timeout=3600))
+    wait_until(lambda: len(rig.listings) >= 2 and len(rig.heads) >= 24)
+    call.await_rounds(1)
+    assert call.verdicts == []
+    verification = rig.start(*rig.receipts(KEYS[:12], timeout=0)).result()
     assert verification.outputs == []
     assert len(verification.failures) == 13
 
