@@ -4,20 +4,25 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
 
 
 def free_port():
-    return free_ports(1)[0]
+    """A closed connection holds it for a minute, so the kernel gives it to no other test.
+
+    A server can still listen on it, since they all set SO_REUSEADDR.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
+        return probe.getsockname()[1]
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    return [free_port() for _ in range(count)]
 
 
 def port_is_open(port):
