@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -59,6 +60,14 @@ def swapping(path, target):
         swapper.result()
 
 
+def rounds(until):
+    """ROUNDS, and more while `until()` is false, since the swapping thread may have stalled."""
+    yield from range(ROUNDS)
+    deadline = time.monotonic() + 60
+    while not until() and time.monotonic() < deadline:
+        yield
+
+
 @pytest.mark.parametrize("swapped", ["", "f0"], ids=["directory", "file"])
 def test_publishing_never_reads_outside_the_workspace(ferry, outside, tmp_path, swapped):
     ferry.make({f"/job/out/{name}": b"output" for name in NAMES})
@@ -70,7 +79,7 @@ def test_publishing_never_reads_outside_the_workspace(ferry, outside, tmp_path, 
     plan, published, refusals = ferry.plan(outputs=outputs), set(), set()
 
     with swapping(ferry.workspace / "job/out" / swapped, outside / swapped):
-        for _ in range(ROUNDS):
+        for _ in rounds(until=lambda: published and "UNSAFE_PATH" in refusals):
             refusals.update(reasons(ferry.client.publish(plan, ferry.workspace)))
             published.update(read_tree(tmp_path / "share").values())
 
@@ -83,10 +92,11 @@ def test_publishing_never_writes_outside_the_shared_volume(ferry, outside, tmp_p
     ferry.make({f"/out/{name}": b"output" for name in NAMES})
     (tmp_path / "share/r/out").mkdir(parents=True)
     plan = ferry.plan(outputs=[{"path": "/out", "type": "DIRECTORY", "url": "/shared/r/out"}])
+    receipts = []
 
     with swapping(tmp_path / "share/r/out", outside):
-        for _ in range(ROUNDS):
-            ferry.client.publish(plan, ferry.workspace)
+        for _ in rounds(until=lambda: receipts):
+            receipts.extend(ferry.client.publish(plan, ferry.workspace).proof.receipts)
 
     assert b"output" in read_tree(tmp_path / "share").values()
     assert read_tree(outside) == SECRETS

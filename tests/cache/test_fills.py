@@ -1,5 +1,6 @@
 """Of the tasks that miss together one downloads, and another takes over if it must."""
 
+import fcntl
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -84,7 +85,9 @@ def test_another_takes_over_from_a_process_that_is_killed(rig, origin, held, wai
 def test_another_takes_over_from_a_process_that_is_stopped(rig, origin, held, waiting):
     served, client = rig.start_process()
     filler = held(url := origin.put("f", A), client=client)
-    served.process.send_signal(signal.SIGSTOP)
+    with (rig.cache / "team-default/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The filler must not be stopped while it holds this.
+        served.process.send_signal(signal.SIGSTOP)
     rig.start(StallTimeout="5s")
 
     assert uses_of(waiting(url, 3), A) == ["filled", "hit", "hit"]

@@ -1,5 +1,6 @@
 """SIGKILL at seeded points, and then the same call again."""
 
+import os
 import random
 import signal
 import time
@@ -23,6 +24,8 @@ FILES = {f"d{n % 3}/f{n}": random.Random(n).randbytes(100_000 + n) for n in rang
 TOTAL = sum(map(len, FILES.values()))
 # Copying them takes a second, in which several are unfinished at any time.
 SLOW = {"BandwidthMiB": 1.2, "Concurrency": 3}
+# Until the last kill, one file has ten seconds' worth of bytes, so that no kill comes too late.
+PADDED, PADDED_SIZE = max(FILES), 12 * limits.MIB
 
 
 def check_named_files_are_whole(directory):
@@ -37,14 +40,14 @@ def test_a_killed_transfer_service_leaves_no_trace_after_the_repeat(moto, tmp_pa
     bucket, mount, workspace = moto.new_bucket(), tmp_path / "mount", tmp_path / "workspace"
     mount.mkdir()
     for name, data in FILES.items():
-        bucket.put(f"in/{name}", data)
+        bucket.put(f"in/{name}", data.ljust(PADDED_SIZE) if name == PADDED else data)
     config = mounted_config(bucket, write=mount) | {"Transfer": SLOW}
     entry = {"path": "/job", "type": "DIRECTORY"}
     inputs, outputs = [entry | {"url": bucket.url("in")}], [entry | {"url": bucket.url("results")}]
     plan = plan_task(task_of(inputs=inputs, outputs=outputs), config_of(config))
     chance, left_behind = random.Random(1), []
 
-    def killing_twice(directory):
+    def killing_twice(directory, remove_padding):
         points = [chance.uniform(0.05, 0.6) * TOTAL for _ in range(2)]
 
         def watch(response):
@@ -52,13 +55,18 @@ def test_a_killed_transfer_service_leaves_no_trace_after_the_repeat(moto, tmp_pa
                 points.pop()
                 fleet["transfer"].kill()
                 left_behind.append(check_named_files_are_whole(directory))
+                if not points:
+                    remove_padding()
                 fleet["transfer"].restart()
 
         return watch
 
     with running_fleet(config, names=["transfer"]) as fleet, fleet.client() as client:
-        client.stage(plan, workspace, watch=killing_twice(workspace / "job")).check()
-        proof = client.publish(plan, workspace, watch=killing_twice(mount)).check().proof
+        watch = killing_twice(workspace / "job", lambda: bucket.put(f"in/{PADDED}", FILES[PADDED]))
+        client.stage(plan, workspace, watch=watch).check()
+        os.truncate(output := workspace / "job" / PADDED, PADDED_SIZE)
+        watch = killing_twice(mount, lambda: os.truncate(output, len(FILES[PADDED])))
+        proof = client.publish(plan, workspace, watch=watch).check().proof
 
     assert len(left_behind) == 4
     assert any(left_behind)
@@ -76,6 +84,7 @@ def test_a_killed_planner_gives_the_same_plan_again():
         began = time.monotonic()
         undisturbed = client.plan(task)
         seconds = time.monotonic() - began
+        fleet["planner"].process.send_signal(signal.SIGSTOP)  # It cannot answer before the kill.
         repeated = caller.submit(client.plan, task)
         time.sleep(random.Random(1).uniform(0, seconds))
         fleet["planner"].restart()
@@ -91,10 +100,16 @@ def test_a_killed_worker_is_simply_run_again(tmp_path, phase, served):
     tesferry.config["Transfer"] = SLOW
     write_tree(tesferry.share / "in", FILES)
     target = workspace / "job" if phase == "staging" else tesferry.share / "out"
+    source = (tesferry.share / "in" if phase == "staging" else workspace / "job") / PADDED
+    pad_output = tmp_path / "pad-output"
+    if phase == "staging":
+        os.truncate(source, PADDED_SIZE)
+    else:
+        pad_output.touch()
     task = {
         "inputs": [{"path": "/job", "url": "/shared/in", "type": "DIRECTORY"}],
         "outputs": [{"path": "/job", "url": "/shared/out", "type": "DIRECTORY"}],
-        "executors": [shell("true")],
+        "executors": [shell(f"test ! -e {pad_output} || truncate -s {PADDED_SIZE} {source}")],
     }
     with running_fleet(tesferry.config, names=served) as fleet:
         flags = ("--runtime=process", "--work-dir", workspace, *fleet.flags())
@@ -107,6 +122,8 @@ def test_a_killed_worker_is_simply_run_again(tmp_path, phase, served):
             wait_until(lambda: not fleet["transfer"].metric("tesferry_transfer_calls"))
             assert check_named_files_are_whole(target) == 0
         check_named_files_are_whole(target)
+        pad_output.unlink(missing_ok=True)
+        os.truncate(source, len(FILES[PADDED]))
 
         again = tesferry("run", *flags, **task)
 

@@ -205,7 +205,7 @@ def test_filer_http_timeout_ends_a_silent_connection(pod, stalling, monkeypatch)
     monkeypatch.setenv("FILER_HTTP_TIMEOUT", "soon")
     assert "FILER_HTTP_TIMEOUT" in pod.stage(entry, status=1)
 
-    monkeypatch.setenv("FILER_HTTP_TIMEOUT", "0.5")
+    monkeypatch.setenv("FILER_HTTP_TIMEOUT", "2.9")  # The second request must succeed within it.
     pod.stage(entry)
 
     assert (pod.files(), len(proxy.requests)) == ({"in/f": b"whole"}, 2)

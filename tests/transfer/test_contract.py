@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from tesferry.v1.task_pb2 import FileType
+from tesferry_transfer.scheduling.meter import ByteMeter
 from tests.support.ferry import reasons
 from tests.transfer.stores import on_every_source
 
@@ -118,17 +119,23 @@ def test_repeating_a_call_replaces_what_was_there(place, ferry):
 
 
 @pytest.mark.parametrize("size", [3 * MIB, 11 * MIB])
-def test_a_source_that_shrinks_fails_and_leaves_no_file(place, start, size):
-    transfer = {"PartSizeMiB": 5, "BandwidthMiB": 2, "Attempts": 1}
+def test_a_source_that_shrinks_fails_and_leaves_no_file(place, start, size, monkeypatch):
+    transfer = {"PartSizeMiB": 5, "Attempts": 1}
     ferry = start(place.config | {"Transfer": transfer})
     ferry.make({"/out/f": bytes(size)})
-    cut = threading.Event()
+    cut, moved = threading.Event(), ByteMeter.moved
+
+    def hold_until_cut(meter, count):
+        moved(meter, count)
+        if count:
+            cut.wait(60)
 
     def shrink(response):
         if response.progress.bytes_moved and not cut.is_set():
-            cut.set()
             (ferry.workspace / "out/f").write_bytes(b"short")
+            cut.set()
 
+    monkeypatch.setattr(ByteMeter, "moved", hold_until_cut)
     plan = ferry.plan(outputs=[{"path": "/out/f", "url": place.url("f")}])
     publication = ferry.client.publish(plan, ferry.workspace, watch=shrink)
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.ferry import read_tree, reasons, write_tree
 from tests.support.ftp import ftp_server
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import wait_until
 
 CONTENT = random.Random(2).randbytes(300_000)
 MANY = {f"d{n % 3}/f{n}": str(n).encode() for n in range(40)}
@@ -30,7 +31,7 @@ def serve(store):
 
 @pytest.fixture
 def ferry(start):
-    ferry = start({"Transfer": {"Attempts": 3, "IdleTimeout": "1s"}})
+    ferry = start({"Transfer": {"Attempts": 3}})
     ferry.make({"/out/f": b"output"})
     return ferry
 
@@ -156,10 +157,12 @@ def test_a_cap_that_looks_like_a_bad_password_does_not_make_sessions_anonymous(f
 
 
 def test_a_server_that_is_down_fails_every_file(ferry):
-    url = f"ftp://127.0.0.1:{free_port()}/f"
-    inputs = [{"url": url, "path": f"/in/{n}"} for n in range(10)]
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"ftp://127.0.0.1:{reserved.getsockname()[1]}/f"
+        inputs = [{"url": url, "path": f"/in/{n}"} for n in range(10)]
 
-    assert reasons(ferry.stage(*inputs)) == ["UNAVAILABLE"] * 10
+        assert reasons(ferry.stage(*inputs)) == ["UNAVAILABLE"] * 10
 
 
 def test_a_reply_without_end_is_cut_off(ferry, serve):
@@ -168,7 +171,13 @@ def test_a_reply_without_end_is_cut_off(ferry, serve):
     assert reasons(fetch(ferry, server)) == ["REJECTED"]
 
 
-def test_without_the_closing_reply_the_size_is_checked_on_a_new_connection(ferry, serve, store):
+def test_without_the_closing_reply_the_size_is_checked_on_a_new_connection(
+    start, serve, store, monkeypatch
+):
+    monkeypatch.setattr("tesferry_transfer.stores.ftp.store._CLOSING_SECONDS", 0.1)
+    # The upload waits this out, and every other reply must come within it.
+    ferry = start({"Transfer": {"Attempts": 3, "IdleTimeout": "3s"}})
+    ferry.make({"/out/f": b"output"})
     server = serve(rule=losing_the_closing_reply)
 
     fetch(ferry, server).check()

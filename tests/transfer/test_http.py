@@ -38,7 +38,7 @@ def proxy(server):
 
 @pytest.fixture
 def ferry(start):
-    ferry = start({"Transfer": {"Attempts": 3, "IdleTimeout": "2s"}})
+    ferry = start({"Transfer": {"Attempts": 3}})
     ferry.make({"/out/f": b"output"})
     return ferry
 
@@ -161,7 +161,8 @@ def test_a_body_that_is_always_cut_short_is_never_staged(ferry, server, headers,
 
 
 @pytest.mark.parametrize("fault", [truncate, reset, stall])
-def test_a_broken_download_resumes(ferry, store, proxy, fault):
+def test_a_broken_download_resumes(start, store, proxy, fault):
+    ferry = start({"Transfer": {"Attempts": 3, "IdleTimeout": "3s" if fault is stall else "60s"}})
     (store / "f").write_bytes(LARGE)
     proxy.rule = first(fault(2 * MIB))
 

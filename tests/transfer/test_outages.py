@@ -4,7 +4,6 @@ import itertools
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
@@ -16,7 +15,7 @@ from tesferry_transfer.service import TransferService
 from tesferry_transfer.stores.http import HttpStore
 from tests.support.ferry import read_tree, reasons, write_tree
 from tests.support.ftp import ftp_server
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import wait_until
 from tests.support.proxy import answer, fault_proxy
 from tests.support.services import config_of, serving, task_of
 from tests.support.web import files_in
@@ -177,24 +176,28 @@ def test_files_do_not_each_wait_out_the_same_refusal(start, web, monkeypatch):
 
 @pytest.fixture
 def impatient(tmp_path):
-    """Stages as the local commands do, with half a second for a server's first answer."""
+    """Stages as the local commands do, with so many `seconds` for a server's first answer."""
     config = config_of({"Transfer": {"Concurrency": 2}})
-    with (
-        serving(PlannerService(config), TransferService(config)) as address,
-        Client(planner=address, transfer=address, first_answer_timeout=0.5) as client,
-    ):
-        yield lambda inputs, **options: client.stage(
-            client.plan(task_of(inputs=inputs)), tmp_path / "workspace", **options
-        )
+
+    def stage(inputs, *, seconds, **options):
+        with Client(planner=address, transfer=address, first_answer_timeout=seconds) as client:
+            plan = client.plan(task_of(inputs=inputs))
+            return client.stage(plan, tmp_path / "workspace", **options)
+
+    with serving(PlannerService(config), TransferService(config)) as address:
+        yield stage
 
 
 @pytest.mark.parametrize("scheme", ["ftp", "http"])
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_server_that_never_answers_fails_all_of_its_inputs(impatient, scheme, listens):
-    with closing(socket.create_server(("127.0.0.1", 0))) as silent:
-        port = silent.getsockname()[1] if listens else free_port()
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        port = silent.getsockname()[1]
 
-        staging = impatient(inputs(f"{scheme}://127.0.0.1:{port}", 200))
+        staging = impatient(inputs(f"{scheme}://127.0.0.1:{port}", 200), seconds=0.5)
 
     assert reasons(staging) == ["UNAVAILABLE"] * 200
     assert all("has never answered" in failure.message for failure in staging.failures)
@@ -205,11 +208,11 @@ def test_a_server_that_has_answered_is_not_taken_for_a_typo(impatient, mount):
     is_over, reports = threading.Event(), itertools.count()
 
     def watch(response):
-        if response.progress.waiting and next(reports) == 10:  # They are 0.1 s or more apart.
+        if response.progress.waiting and next(reports) == 35:  # They are 0.1 s or more apart.
             is_over.set()
 
     with ftp_server(mount, rule=lambda *_: None if is_over.is_set() else "421 Busy.") as server:
-        impatient(inputs(server.endpoint), watch=watch).check()
+        impatient(inputs(server.endpoint), seconds=3, watch=watch).check()
 
 
 def test_a_call_that_must_queue_says_so_and_then_takes_its_turn(start, web, monkeypatch, tmp_path):

@@ -168,6 +168,7 @@ def test_a_credential_service_that_is_briefly_down_is_waited_for(through_front, 
     body = json.dumps(keys | {"Expiration": "2999-01-01T00:00:00Z"}).encode()
     outage = first(10, answer(503))
     monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+    monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.TIMEOUT_SECONDS", 60)
     with fault_proxy("", lambda request: outage(request) or answer(200, body=body)) as service:
         monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", service.endpoint)
 
