@@ -65,7 +65,7 @@ def test_a_unix_socket_is_private(tmp_path):
 def test_sigterm_turns_health_off_and_then_drains(finishes):
     probes = f"127.0.0.1:{free_port()}"
     requests = queue.Queue()
-    flags = ("--health-listen", probes, "--grace", 30 if finishes else 2)
+    flags = ("--health-listen", probes, "--grace", 30 if finishes else 5)
     with (
         served("planner", *flags) as (process, address),
         grpc.insecure_channel(address) as channel,

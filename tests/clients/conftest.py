@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import storage
-from tests.support.processes import BIN, background, free_port
+from tests.support.processes import BIN, background, free_ports
 from tests.support.s3 import Bucket
+
+SERVICES = ("planner", "transfer", "verifier")
 
 
 @dataclass
@@ -20,7 +22,7 @@ class Site:
     workspace: Path
     addresses: dict = field(
         default_factory=lambda: {
-            name: f"127.0.0.1:{free_port()}" for name in ("planner", "transfer", "verifier")
+            name: f"127.0.0.1:{port}" for name, port in zip(SERVICES, free_ports(3), strict=True)
         }
     )
 

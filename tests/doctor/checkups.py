@@ -23,13 +23,16 @@ def failed(findings):
 
 
 @contextmanager
-def exporting(directory, bucket, prefix, *, delay, deletes=False):
-    """Export each whole probe once, `delay` after it appears. With `deletes`, its removal too."""
+def exporting(directory, bucket, prefix, *, delay, deletes=False, ready=lambda: True):
+    """Export each whole probe once, `delay` after it is there and `ready()` is true.
+
+    With `deletes`, its removal is exported too.
+    """
     stop, exported = threading.Event(), []
 
     def export():
         while not stop.wait(0.02):
-            for file in set(directory.glob("[!.]*")) - set(exported):
+            for file in set(directory.glob("[!.]*")) - set(exported) if ready() else ():
                 if file.stat().st_size < PROBE_BYTES:  # A direct write is still going on.
                     continue
                 stop.wait(delay)

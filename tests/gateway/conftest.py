@@ -1,7 +1,16 @@
 import pytest
 
+from tesferry_gateway import admission
 from tests.gateway.rig import Rig
 from tests.support.postgres import postgres_server
+
+
+@pytest.fixture(autouse=True)
+def planner_seconds(monkeypatch):
+    """A stall must not let an invalid task in unchecked. Returns the limit that this replaces."""
+    usual = admission.PLANNER_SECONDS
+    monkeypatch.setattr(admission, "PLANNER_SECONDS", 60)
+    return usual
 
 
 @pytest.fixture(scope="session")

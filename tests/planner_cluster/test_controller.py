@@ -153,6 +153,9 @@ def test_one_planner_leads_and_waiting_tasks_cost_it_no_requests(kube):
             client.submit(task_of(id=f"t{number}"))
             kubelet.leave_unscheduled(kube, kubelet.create_pod(kube, f"worker-t{number}"))
             shows(client, f"t{number}", "Unschedulable")
+        # Both planners' watches of the records, and the leader's others, open on their own threads.
+        watches = {"ConfigMap": 2, "Pod": 1, "Job": 1, "Event": 1}
+        eventually(lambda: all(kube.count("watch", kind) >= n for kind, n in watches.items()))
         assert kube.count("watch", "Pod") == 1
         kube.requests.clear()
         eventually(lambda: kube.count("update", "Lease") >= 5)

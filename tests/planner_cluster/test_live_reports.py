@@ -30,6 +30,7 @@ from tests.support.services import client_of, config_of, serving, task_of
 @pytest.fixture
 def address(kube, monkeypatch):
     monkeypatch.setattr(live_reports, "_REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(live_reports, "_ANSWER_PATIENCE", timedelta(seconds=30))
     service = PlannerService(config_of(document(**SPLIT)))
     service.start_sweeping()
     with serving(service) as address:

@@ -11,6 +11,7 @@ from tesferry.v1.stored_pb2 import Checkpoint, Queueing, TaskHead
 from tesferry.v1.task_pb2 import State, TaskLog
 from tesferry_kube import pods
 from tesferry_kube.records import Record
+from tesferry_planner.controller.lines import Lines
 from tests.planner_cluster.planners import (
     OWN_CLAIM,
     SPLIT,
@@ -37,10 +38,29 @@ def backdate(api, task_id, hours):
     Record.require(api, task_id).update(lambda head: head.status.create_time.FromDatetime(then))
 
 
-def test_tasks_wait_for_a_claim_and_get_one_in_order(kube):
+@pytest.fixture
+def line_up(monkeypatch):
+    """Submits a task and waits until it is in line, where the controller's threads could
+    otherwise put a later task first."""
+    seen, stand = set(), Lines.stand
+
+    def stand_and_note(self, name, *place):
+        stand(self, name, *place)
+        seen.add(name)
+
+    def line_up(client, task_id):
+        status = client.submit(task_of(id=task_id))
+        eventually(lambda: f"task-{task_id}" in seen)
+        return status
+
+    monkeypatch.setattr(Lines, "stand", stand_and_note)
+    return line_up
+
+
+def test_tasks_wait_for_a_claim_and_get_one_in_order(kube, line_up):
     kube.quota["PersistentVolumeClaim"] = 1
     with planner(Storage=OWN_CLAIM) as client:
-        statuses = [client.submit(task_of(id=name)) for name in "cba"]
+        statuses = [line_up(client, name) for name in "cba"]
         assert [status.state for status in statuses] == [State.QUEUED] * 3
         assert "exceeded quota: test, requested: persistentvolumeclaims=1" in statuses[2].detail
         for name in "cba":
@@ -51,14 +71,14 @@ def test_tasks_wait_for_a_claim_and_get_one_in_order(kube):
     assert leftovers(kube) == []
 
 
-def test_only_the_first_few_of_a_line_have_a_job_and_those_are_retried(kube):
+def test_only_the_first_few_of_a_line_have_a_job_and_those_are_retried(kube, line_up):
     with planner() as client:
         client.submit(task_of(id="t0"))
         kubelet.refuse_pod(kube, "worker-t0", FULL)
         shows(client, "t0", "the worker waits: exceeded quota")
         for number in range(1, 7):
             eventually(lambda: kube.count("patch", "Job"))
-            assert "exceeded quota" in client.submit(task_of(id=f"t{number}")).detail
+            assert "exceeded quota" in line_up(client, f"t{number}").detail
         client.submit(task_of(id="other", resources={"cpu_cores": 2}))
         eventually(lambda: jobs(kube) == {"t0", "t1", "t2", "t3", "other"})
         kubelet.run_pod(kube, kubelet.create_pod(kube, "worker-t0"))

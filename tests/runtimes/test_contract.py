@@ -44,10 +44,12 @@ def test_executors_run_in_order_and_share_an_empty_volume(tesferry, runtime):
 
 
 def test_streams_are_files_and_their_ends_are_logged(tesferry, runtime):
+    # A container engine relays the two streams apart, so only waiting puts them in order.
+    both = 'echo one; until [ -s "$TES_WORK_DIR/o/both" ]; do sleep 0.02; done; echo two >&2'
     ending = tesferry.run(
         runtime,
         shell("sort; echo oops >&2", stdin="/in.txt", stdout="/o/sorted", stderr="/o/errors"),
-        shell("echo one; sleep 0.1; echo two >&2", stdout="/o/both", stderr="/o//both"),
+        shell(both, stdout="/o/both", stderr="/o//both"),
         shell("cat; echo lost; echo moved >&2", stdin="/dev/null", stdout="/dev/null"),
         shell("echo moved >&2", stdout="/dev/stdout", stderr="/dev/stdout"),
         inputs=[{"path": "/in.txt", "content": "b\na\n"}],

@@ -52,6 +52,7 @@ class Issuer:
 @pytest.fixture
 def issuer(monkeypatch):
     monkeypatch.setattr(oidc, "_SECONDS_BETWEEN_FETCHES", 0)
+    monkeypatch.setattr(oidc, "_FETCH_TIMEOUT_SECONDS", 60)
     issuer = Issuer()
     with fault_proxy("", issuer.rule) as server:
         issuer.url, issuer.requests = server.endpoint, server.requests

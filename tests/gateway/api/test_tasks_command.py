@@ -146,7 +146,9 @@ def test_a_report_and_the_metrics_have_each_route_cache_hit_and_retry(serve, mot
     assert files(hit["inputs"], "route", "is_cache_hit") == [["inline", False], ["s3", True]]
     assert files(hit["outputs"], "route", "size_bytes", "evidence") == [["s3", 2, "acknowledged"]]
     assert failed["summary"] == "inputs[0]: " + failed["inputs"]["files"][0]["failure"]
+    # Each task is counted on its own thread, after its end is stored. Its outputs come last.
     wait_until(lambda: counted("task_failures_total", phase="staging", cause="not_found") == 1)
+    wait_until(lambda: counted("task_bytes_total", store="s3", direction="outputs") == 2 * 2)
     assert counted("tasks_ended_total", state="COMPLETE") == 2
     assert counted("task_phase_seconds_count", phase="verifying") == 2
     assert counted("task_bytes_total", store="s3", direction="inputs") == 2 * 2**20
