@@ -9,7 +9,7 @@ import pytest
 
 from tesferry_transfer.stores.http import basic_login
 from tests.support.ferry import read_tree, reasons
-from tests.support.proxy import answer, edit, fault_proxy, reset, stall, truncate
+from tests.support.proxy import answer, edit, fault_proxy, reset, s3_error, stall, truncate
 from tests.support.web import file_server, files_in, trusted_tls
 
 MIB = 1 << 20
@@ -138,10 +138,21 @@ def test_any_status_but_2xx_fails(ferry, server, status, reason, tries):
     assert (len(server.requests), staged(ferry)) == (2 * tries, {})
 
 
-def test_a_part_that_was_not_asked_for_is_not_the_file(ferry, server):
-    server.rule = lambda _: answer(206, {"Content-Range": "bytes 0-1/9"}, b"ab")
+@pytest.mark.parametrize(
+    ("status", "size", "expected"), [(206, 9, ["REJECTED"]), (200, 9, ["REJECTED"]), (200, 2, [])]
+)
+def test_a_part_that_was_not_asked_for_is_not_the_file(ferry, server, status, size, expected):
+    server.rule = lambda _: answer(status, {"Content-Range": f"bytes 0-1/{size}"}, b"ab")
 
-    assert reasons(fetch(ferry, f"{server.endpoint}/f")) == ["REJECTED"]
+    assert reasons(fetch(ferry, f"{server.endpoint}/f")) == expected
+
+
+def test_an_upload_is_repeated_after_an_error_inside_a_200(ferry, store, proxy):
+    proxy.rule = first(s3_error(200, "InternalError"))
+
+    ferry.publish({"path": "/out/f", "url": f"{proxy.endpoint}/f"}).check()
+
+    assert read_tree(store) == {"f": b"output"}
 
 
 @pytest.mark.parametrize(

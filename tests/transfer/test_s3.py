@@ -1,6 +1,7 @@
 """The S3 API path: listings, headers, encryption, addresses and credentials."""
 
 import json
+import hashlib
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -183,14 +184,26 @@ def test_an_error_inside_a_200_fails_the_upload_and_aborts_it(ferry, bucket, pro
     assert "Uploads" not in bucket.server.client.list_multipart_uploads(Bucket=bucket.name)
 
 
-def test_a_web_page_in_s3s_place_is_no_success(ferry, bucket, proxy):
+@pytest.mark.parametrize("headers", [{}, {"ETag": '"65a1b2c3-23"'}, {"ETag": f'W/"{"0" * 32}"'}])
+def test_a_web_page_in_s3s_place_is_no_success(ferry, bucket, proxy, headers):
     ferry.make({"/out/small": b"123", "/out/large": LARGE})
-    proxy.rule = lambda request: answer(200, body=b"<html><body>Welcome</body></html>")
+    proxy.rule = lambda request: answer(200, headers, b"<html><body>Welcome</body></html>")
 
     publication = ferry.publish({"path": "/out", "url": bucket.url("r"), "type": "DIRECTORY"})
     staging = ferry.stage(directory(bucket), {"url": bucket.url("f"), "path": "/f"})
 
     assert reasons(publication) == reasons(staging) == ["REJECTED"] * 2
+
+
+@pytest.mark.parametrize("is_md5", [True, False])
+def test_an_html_object_is_staged_from_a_store_with_either_sign_of_s3(ferry, bucket, proxy, is_md5):
+    page = b"<html><body>Report</body></html>"
+    md5, opaque = {"ETag": f'"{hashlib.md5(page).hexdigest()}"'}, {"ETag": '"1"', "x-amz-id-2": "2"}
+    proxy.rule = lambda request: answer(200, md5 if is_md5 else opaque, page)
+
+    ferry.stage({"url": bucket.url("report.html"), "path": "/f"}).check()
+
+    assert ferry.files() == {"f": page}
 
 
 def test_uploads_are_plain_bytes_with_a_length_and_no_optional_checksum(ferry, bucket, proxy):

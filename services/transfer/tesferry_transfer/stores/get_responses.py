@@ -11,6 +11,7 @@ from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.response import Response
 
 _PREPARING_SECONDS = 30
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19})")
 _DECOMPRESSED = (
     "the object is stored with Content-Encoding: gzip, and the server would only send it "
     "decompressed, so that is how it was staged."
@@ -78,9 +79,15 @@ def check_is_file(response: Response) -> None:
             retry_after,
             patience=None if retry_after else _PREPARING_SECONDS,
         )
+    if response.status == 206 or _is_part(response):
+        raise response.error(" with only part of the file")
     if response.status not in (200, 203):
-        detail = " with only part of the file" if response.status == 206 else " without the file"
-        raise response.error(detail)
+        raise response.error(" without the file")
+
+
+def _is_part(response: Response) -> bool:
+    stated = _CONTENT_RANGE.fullmatch(response.header("content-range"))
+    return stated is not None and int(stated[2]) - int(stated[1]) + 1 < int(stated[3])
 
 
 def _is_decompressed(response: Response) -> bool:

@@ -81,7 +81,7 @@ class HttpStore(Store):
 
     def write(self, url: str, source: Source) -> None:
         with self.request("PUT", url, {}, Stream(source.chunks, source.size)) as response:
-            response.body(CHUNK)
+            refusals.check_for_error(response, response.body(CHUNK))
             if response.bytes_sent < source.size:
                 raise response.error(" before it had the whole file", Reason.REASON_REJECTED)
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _DOCUMENT_BYTES = 16 * MIB
 _WORD = re.compile(r"[\w.-]{1,64}", re.ASCII)
+_S3_ETAG = re.compile(r'"?[0-9a-f]{32}(-[0-9]+)?"?', re.IGNORECASE)
 _NEEDS_MD5 = re.compile("content-md5.* required|missing.* content-md5", re.IGNORECASE)
 # A cloud's credential service cannot be told from its absence, so it is waited for only briefly.
 _NO_KEYS_PATIENCE_SECONDS = 5
@@ -143,6 +144,12 @@ def check_for_error(response: Response, body: bytes) -> None:
         except ElementTree.ParseError:
             details = ElementTree.Element("Error")
         raise RefusalError(response, details)
+
+
+def shows_s3(response: Response) -> bool:
+    """Whether only a store would send these headers. Web servers give their pages ETags too."""
+    has_own_headers = any(name.startswith(("x-amz", "x-goog-")) for name in response.headers)
+    return has_own_headers or bool(_S3_ETAG.fullmatch(response.header("etag")))
 
 
 def not_s3(response: Response) -> StorageError:

@@ -44,7 +44,8 @@ class S3Store(Store):
     def stat(self, url: str) -> FileInfo:
         key = urls.file_key(url)
         with self._bucket.request("HEAD", key) as response:
-            if not (response.header("etag") or _has_s3_headers(response)):
+            is_plausible = response.header("etag") and not _is_html(response)
+            if not (is_plausible or refusals.shows_s3(response)):
                 raise refusals.not_s3(response)
             self._refuse_marker(key, response)
             return FileInfo(
@@ -86,7 +87,7 @@ class S3Store(Store):
         with get_responses.stored_bytes(get, is_s3=True) as response:
             download = get_responses.whole(response, _version(response), self._digests)
             self._refuse_marker(key, response)
-            if not response.header("etag"):
+            if not (response.header("etag") and refusals.shows_s3(response)):
                 download.chunks = _unless_an_error(response)
             download.mtime_ns = metadata.mtime_ns(response)
             download.executable = metadata.is_executable(response)
@@ -140,17 +141,17 @@ def _version(response: Response) -> str:
     return "" if etag.startswith("W/") or etag == '""' else etag
 
 
-def _has_s3_headers(response: Response) -> bool:
-    return any(name.startswith(("x-amz", "x-goog-")) for name in response.headers)
+def _is_html(response: Response) -> bool:
+    return response.header("content-type").startswith("text/html")
 
 
 def _unless_an_error(response: Response) -> Iterator[bytes]:
-    """Without an ETag, a 200 may hold an error document or a login page instead of the object."""
+    """A 200 may hold an error document or a login page instead of the object."""
     chunks, start = response.chunks(), b""
     while len(start) < 1024 and (chunk := next(chunks, b"")):
         start += chunk
-    refusals.check_for_error(response, start)
-    is_page = response.header("content-type").startswith("text/html") or _WEB_PAGE.match(start)
-    if is_page and not _has_s3_headers(response):
+    if not response.header("etag"):
+        refusals.check_for_error(response, start)
+    if (_is_html(response) or _WEB_PAGE.match(start)) and not refusals.shows_s3(response):
         raise refusals.not_s3(response)
     return itertools.chain([start], chunks)

@@ -86,8 +86,9 @@ class Uploader:
         with self._bucket.request(
             "PUT", key, query=query, headers=headers, payload=payload
         ) as response:
-            refusals.check_for_error(response, response.body(CHUNK))
-            if not (etag := response.header("etag")):
+            body, etag = response.body(CHUNK), response.header("etag")
+            refusals.check_for_error(response, body)
+            if not etag or (body.strip() and not refusals.shows_s3(response)):
                 raise refusals.not_s3(response)
         return etag
 
