@@ -51,6 +51,8 @@ class _Session(FTPHandler):
     auth_failed_timeout = 0.001
     # Set by a rule, to withhold replies with this code.
     swallowed = "none"
+    # Set by a rule: other replies in place of those with these codes.
+    reworded = ()
 
     def pre_process_command(self, line, command, argument):
         self.record.commands.append((command, argument))
@@ -61,6 +63,8 @@ class _Session(FTPHandler):
             super().pre_process_command(line, command, argument)
 
     def respond(self, reply, *arguments, **options):
+        if reply[:3] in self.reworded:
+            reply = self.reworded[reply[:3]]
         if not reply.startswith(self.swallowed):
             super().respond(reply, *arguments, **options)
 

@@ -115,9 +115,10 @@ def test_the_login_comes_from_netrc_or_else_the_variables(
 def test_a_refused_login_falls_back_to_anonymous(ferry, serve, password, expected):
     server = serve(users=USERS)
 
-    ferry.stage({"url": f"ftp://cy:{password}@127.0.0.1:{server.port}/f", "path": "/f"}).check()
+    staging = ferry.stage({"url": f"ftp://cy:{password}@127.0.0.1:{server.port}/f", "path": "/f"})
 
-    assert server.logins == [expected]
+    assert (reasons(staging), server.logins) == ([], [expected])
+    assert any("refused the login" in line for line in staging.warnings) == (expected != "cy")
 
 
 def test_a_refusal_of_both_logins_does_not_repeat_the_servers_words(ferry, serve):
@@ -289,6 +290,25 @@ def test_a_listing_that_cannot_be_read_is_not_an_empty_directory(ferry, serve, s
     staging = fetch(ferry, serve(without=["MLSD"], rule=rule()), "pub/")
 
     assert reasons(staging) == [reason]
+
+
+@pytest.mark.parametrize("without", [[], ["MLSD"]])
+@pytest.mark.parametrize(
+    ("closing_reply", "reason"),
+    [
+        ("226 Transfer done (but failed to open directory).", "ACCESS_DENIED"),
+        ("226-Options: -a -l \r\n226 Output truncated to 10000 matches", "LIMIT_EXCEEDED"),
+    ],
+)
+def test_a_226_that_admits_a_failure_is_no_whole_listing(
+    ferry, serve, store, without, closing_reply, reason
+):
+    def reword(session, command, argument):
+        session.reworded = {"226": closing_reply}
+
+    write_tree(store, {"pub/a": b"1"})
+
+    assert reasons(fetch_directory(ferry, serve(without=without, rule=reword))) == [reason]
 
 
 @pytest.mark.parametrize("name", ["../f", "/f", "..", "a/../../f", "a\rDELE f", "a\0"])

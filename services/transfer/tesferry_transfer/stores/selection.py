@@ -80,6 +80,7 @@ class Backends:
                     call.retrier,
                     call.capacity.idle_timeout,
                     Logins(self.config),
+                    call.warnings.append,
                 )
             case "file":
                 return SharedStore(self.config.shared_volume, call.meter, call.temporary_files)

@@ -85,12 +85,28 @@ def _receive(session: Session, command: str, cancel: CancelToken) -> bytes:
                     f"a directory's listing is over {_MOST_BYTES // MIB} MiB. Split the directory.",
                 )
     try:
-        session.voidresp()
+        closing_reply = session.voidresp()
     except ftplib.error_perm:
         if text:  # A listing that was cut short must not pass for a missing command.
             raise ftplib.error_temp("426") from None
         raise
+    _check_is_whole(closing_reply)
     return bytes(text)
+
+
+def _check_is_whole(closing_reply: str) -> None:
+    """vsftpd and Pure-FTPd answer 226 after these failures, and tell of them only in its text."""
+    if "failed to open directory" in closing_reply:
+        raise StorageError(
+            Reason.REASON_ACCESS_DENIED,
+            "the server could not open the directory. Check that the login may list it.",
+        )
+    if "Output truncated" in closing_reply:
+        raise StorageError(
+            Reason.REASON_LIMIT_EXCEEDED,
+            "the server cut the directory's listing short. Name the files one by one, or have its "
+            "owner raise LimitRecursion.",
+        )
 
 
 def _mlsd_names(line: str) -> Iterator[tuple[str, Kind]]:

@@ -4,10 +4,8 @@ import ftplib
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-
-import structlog
 
 from tesferry.errors import StorageError, TesferryError
 from tesferry.process.cancellation import CancelToken
@@ -17,8 +15,6 @@ from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.ftp.session import Session, connection_failure, translated
 from tesferry_transfer.stores.locators import Login, Server
 from tesferry_transfer.stores.sockets import interruptible
-
-log = structlog.get_logger()
 
 _MOST_SESSIONS = 8
 _CLEAN_UP_SECONDS = 5
@@ -42,11 +38,13 @@ class Pool:
         cancel: CancelToken,
         retrier: Retrier,
         timeout: float,
+        warn: Callable[[str], None],
     ) -> None:
         self.server = server
         self._login = login
         self._guard = guard
         self._retrier = retrier
+        self._warn = warn
         self.cancel = cancel
         self.timeout = timeout
         self._settled = False
@@ -167,6 +165,9 @@ class Pool:
                     "one. Check .netrc, or TESK_FTP_USERNAME, TESK_FTP_PASSWORD and "
                     "TESK_FTP_HOSTS.",
                 ) from None
-            log.warning("FTP login refused, trying anonymously", server=str(self.server))
+            self._warn(
+                f"{self.server} refused the login, so an anonymous one is tried, which may see "
+                "other directories. Check the user and the password."
+            )
             self._login = None
             self._log_in(session)

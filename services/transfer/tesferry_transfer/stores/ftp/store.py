@@ -3,7 +3,7 @@
 import ftplib
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import unquote
 
@@ -36,7 +36,10 @@ _SERVERS_KEPT_OPEN = 2
 
 
 class FtpStore(Store):
-    """A listing's cursor is the digests of the listings above a subdirectory, `/`, and its name."""
+    """A listing's cursor is the digests of the listings above a subdirectory, `/`, and its name.
+
+    `warn` adds a line to the task's log.
+    """
 
     route = Route.ROUTE_FTP
 
@@ -47,12 +50,14 @@ class FtpStore(Store):
         retrier: Retrier,
         idle_timeout: float,
         logins: Logins,
+        warn: Callable[[str], None],
     ) -> None:
         self._guard = guard
         self._retrier = retrier
         self._cancel = cancel
         self._idle_timeout = idle_timeout
         self._logins = logins
+        self._warn = warn
         self._servers: dict[tuple[Server, Login | None], tuple[Pool, Uploader]] = {}
         self._lock = threading.Lock()
 
@@ -141,7 +146,9 @@ class FtpStore(Store):
             if key not in self._servers:
                 if len(self._servers) >= _SERVERS_KEPT_OPEN:
                     self.close()
-                pool = Pool(*key, self._guard, self._cancel, self._retrier, self._idle_timeout)
+                pool = Pool(
+                    *key, self._guard, self._cancel, self._retrier, self._idle_timeout, self._warn
+                )
                 self._servers[key] = pool, Uploader(pool)
         path = unquote(locator.target.partition("?")[0], errors="surrogateescape")
         check_sendable(path)  # An upload would otherwise find out only at its rename.
