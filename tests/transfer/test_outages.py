@@ -16,7 +16,7 @@ from tesferry_transfer.stores.http import HttpStore
 from tests.support.ferry import read_tree, reasons, write_tree
 from tests.support.ftp import ftp_server
 from tests.support.processes import wait_until
-from tests.support.proxy import answer, fault_proxy
+from tests.support.proxy import answer, at_first, fault_proxy, truncate
 from tests.support.services import config_of, serving, task_of
 from tests.support.web import files_in
 
@@ -46,6 +46,25 @@ def test_an_outage_of_many_tries_is_waited_out_in_both_directions(start, web, mo
 
     assert read_tree(mount)["copy"] == b"input"
     assert len(web.requests) == 40
+
+
+def test_a_server_that_will_not_resume_is_not_taken_for_a_changing_file(start, web):
+    web.rule = lambda request: answer(200, {"ETag": '"same"'}, b"input")
+    services = start({})
+
+    with fault_proxy(web.endpoint, at_first(30, truncate(2))) as flaky:
+        services.stage(*inputs(flaky.endpoint)).check()
+
+    assert services.files() == {"in/0": b"input"}
+
+
+def test_a_bucket_that_ignores_ranges_gives_a_large_file_in_one_piece(through_front, lab, front):
+    services, body = through_front(), bytes(range(256)) * (24 << 10)
+    front.rule = lambda request: answer(200, {"ETag": '"same"'}, body)
+
+    services.stage({"url": lab.url("f"), "path": "/in/f"}).check()
+
+    assert services.files() == {"in/f": body}
 
 
 def test_the_wait_and_its_cause_are_reported_until_it_ends(start, web):

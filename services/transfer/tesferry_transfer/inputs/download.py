@@ -13,7 +13,7 @@ from tesferry_transfer.filesystem.source import Source, write_at
 from tesferry_transfer.inputs.digest_check import NO_EVIDENCE, DigestCheck, Hashers, hashers_for
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.retries import GaveUpError
-from tesferry_transfer.stores.base import Download, Span, Store
+from tesferry_transfer.stores.base import Download, NoSpansError, Span, Store
 from tesferry_transfer.stores.checksums import ExpectedDigest
 from tesferry_transfer.stores.pace import TooSlowError
 
@@ -64,6 +64,7 @@ class Downloader:
         self._digests: Sequence[ExpectedDigest] = ()
         self._check = DigestCheck(store, url, fd, call.cancel)
         self._is_trickling = False
+        self._may_split = store.splits_downloads
         # The kernel lets one thread write to a file at a time, and has the others spin.
         self._writing = threading.Lock()
 
@@ -96,6 +97,8 @@ class Downloader:
                 self.warning = self._check.warning
         except StorageError as error:
             self._is_trickling = isinstance(error, TooSlowError)
+            if isinstance(error, NoSpansError):
+                self._version, self._may_split = "", False
             # An error after the last byte is about the file as a whole.
             if error.reason == Reason.REASON_SOURCE_CHANGED or not self._unfinished():
                 self._version = ""
@@ -131,7 +134,7 @@ class Downloader:
 
     def _split(self, size: int | None) -> list[_Piece]:
         step = self._call.parts.part_size
-        if size is None or size <= step or not (self._store.splits_downloads and self._version):
+        if size is None or size <= step or not (self._may_split and self._version):
             return [_Piece(0, size)]
         starts = range(_FIRST_PIECE, size, step)
         return [_Piece(0, _FIRST_PIECE), *(_Piece(at, min(at + step, size)) for at in starts)]

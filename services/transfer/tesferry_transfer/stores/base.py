@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from tesferry.errors import StorageError
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.transfer_pb2 import Route
 from tesferry_transfer.filesystem.file_info import FileInfo
@@ -52,6 +53,16 @@ class Span:
     start: int
     end: int
     version: str
+
+
+class NoSpansError(StorageError):
+    """The file is unchanged, but its server gives it only from the start."""
+
+    def __init__(self, server: str) -> None:
+        super().__init__(
+            Reason.REASON_UNAVAILABLE,
+            f"{server} will not resume a download, so it must come in one piece. Check the network.",
+        )
 
 
 @dataclass(slots=True)
@@ -101,7 +112,8 @@ class Store(ABC):
         """Open a file: a `Source` if it is local, so that it can be cloned.
 
         With a span, the chunks start at `span.start` of that very version, and the reader may
-        stop at `span.end`. If the store cannot give that, it raises SOURCE_CHANGED.
+        stop at `span.end`. If that version is gone, the store raises SOURCE_CHANGED. If its server
+        gives no parts, it raises NoSpansError.
         """
 
     @abstractmethod

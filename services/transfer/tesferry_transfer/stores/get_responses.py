@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.scheduling.retries import AnswerError
-from tesferry_transfer.stores.base import Download, Span
+from tesferry_transfer.stores.base import Download, NoSpansError, Span
 from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.response import Response
 
@@ -59,7 +59,10 @@ def whole(response: Response, version: str, digests: DigestPolicy) -> Download:
 def part(response: Response, version: str, span: Span) -> Download:
     """The download that a 2xx response to a request for `span` stands for."""
     starts_right = response.header("content-range").startswith(f"bytes {span.start}-")
-    if not starts_right or response.status not in (200, 206) or span.version not in ("", version):
+    is_same = span.version in ("", version)
+    if is_same and response.status == 200 and not starts_right:
+        raise NoSpansError(response.server)
+    if not (is_same and starts_right and response.status in (200, 206)):
         raise response.error(" without that part of that version", Reason.REASON_SOURCE_CHANGED)
     total = response.header("content-range").rpartition("/")[2]
     return _download(response, int(total) if re.fullmatch("[0-9]{1,19}", total) else None, version)

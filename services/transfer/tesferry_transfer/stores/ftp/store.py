@@ -17,7 +17,7 @@ from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.scheduling.retries import Retrier
 from tesferry_transfer.stores.addresses import Guard
-from tesferry_transfer.stores.base import Download, Entry, Page, Span, Store
+from tesferry_transfer.stores.base import Download, Entry, NoSpansError, Page, Span, Store
 from tesferry_transfer.stores.ftp.attributes import is_executable
 from tesferry_transfer.stores.ftp.listing import Kind, read_listing
 from tesferry_transfer.stores.ftp.pool import Pool
@@ -162,9 +162,7 @@ def _retrieve(session: Session, path: str, stamp: Stamp, span: Span | None) -> s
         return session.transfercmd(f"RETR {path}", span.start if span and span.start else None)
     except ftplib.error_perm:
         if span:
-            raise StorageError(
-                Reason.REASON_SOURCE_CHANGED, "the server will not resume. Check its connection."
-            ) from None
+            raise NoSpansError("the server") from None
         raise
 
 
