@@ -222,6 +222,15 @@ def test_a_server_that_never_answers_fails_all_of_its_inputs(impatient, scheme, 
     assert all("has never answered" in failure.message for failure in staging.failures)
 
 
+def test_a_proxys_answer_is_not_the_servers(impatient, web, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", web.endpoint)
+
+    (failure,) = impatient(inputs("https://127.0.0.1:1"), seconds=0.5).failures
+
+    assert "proxy answered 503" in failure.message
+    assert "has never answered" in failure.message
+
+
 def test_a_server_that_has_answered_is_not_taken_for_a_typo(impatient, mount):
     write_tree(mount, {"f": b"input"})
     is_over, reports = threading.Event(), itertools.count()

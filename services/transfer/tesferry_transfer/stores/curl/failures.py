@@ -7,6 +7,7 @@ import pycurl
 
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.scheduling.retries import NoAnswerError
 
 _E_WEIRD_SERVER_REPLY, _E_TOO_LARGE = 8, 100  # pycurl has no names for these.
 CUT_SHORT = "it was closed before the answer was whole"
@@ -26,6 +27,8 @@ _CA_VARIABLES = "AWS_CA_BUNDLE for S3, or REQUESTS_CA_BUNDLE for HTTPS"
 
 # 509 is a bandwidth limit, and Cloudflare and other gateways give 520 and above for their origin.
 _BUSY = (408, 421, 423, 425, 429, 500, 502, 503, 504, 509, 520, 521, 522, 523, 524, 529, 598, 599)
+# A proxy could not find or reach the server.
+_UNREACHED = (502, 503, 504)
 _DENIED = Reason.REASON_ACCESS_DENIED, "Check the credentials and their permissions."
 _MISSING = Reason.REASON_NOT_FOUND, "Check the URL."
 _CHANGED = Reason.REASON_SOURCE_CHANGED, "The file changed while it was being read."
@@ -77,10 +80,13 @@ def broken(server: str, cause: str) -> StorageError:
 def from_curl(curl: pycurl.Curl, code: int, text: str, server: str) -> StorageError:
     """libcurl's `text` may repeat the request, so it is passed on only for certificates."""
     if (tunnel := curl.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
+        answered = f"the proxy answered {tunnel} for {server}."
+        if tunnel in _UNREACHED:
+            return NoAnswerError(server, f"{answered} Check that the server is up and reachable.")
         reason, remedy = meaning(tunnel)
         if tunnel != 407 and reason != Reason.REASON_UNAVAILABLE:
             reason, remedy = Reason.REASON_REJECTED, "Allow it there, or list it in NO_PROXY."
-        return StorageError(reason, f"the proxy answered {tunnel} for {server}. {remedy}")
+        return StorageError(reason, f"{answered} {remedy}")
     match code:
         case pycurl.E_URL_MALFORMAT:
             return unsendable()
