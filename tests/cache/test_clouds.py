@@ -57,3 +57,18 @@ def test_a_hit_needs_the_current_version_and_the_right_to_read(source, tmp_path)
 
         assert reasons(ferry.stage(given)) == ["ACCESS_DENIED"]
     assert uses == [(True, 0), (False, 1)] * 2
+
+
+def test_a_hit_is_held_to_the_checksum_that_drs_states_now(tmp_path):
+    write_tree(tmp_path / "store", {"f": content(1)})
+    cache = {"Directory": str(tmp_path / "cache"), "MaxGiB": 1, "MinFileMiB": 0.1}
+    with (
+        drs_server(tmp_path / "store") as drs,
+        running_ferry(drs.config() | {"Transfer": {"Cache": cache}}, tmp_path / "work") as ferry,
+    ):
+        given = {"url": drs.url("f"), "path": "/in/f"}
+        assert [ferry.stage(given).check().summary.cache_hits for _ in range(2)] == [0, 1]
+
+        drs.changes = {"checksums": [{"type": "sha-256", "checksum": "00" * 32}]}
+
+        assert reasons(ferry.stage(given)) == ["DIGEST_MISMATCH"]

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 from tesferry.errors import InvalidError
 from tests.support.drs import HOST, drs_server, json_answer
 from tests.support.ferry import reasons, write_tree
+from tests.support.ftp import ftp_server
 from tests.support.proxy import answer, at_first
 
 BODY = random.Random(0).randbytes(100_000)
@@ -50,6 +52,27 @@ def test_an_access_id_is_exchanged_and_the_token_stays_with_its_host(drs, stage)
     ]
     (download,) = drs.files.requests
     assert (download.headers["Authorization"], download.headers["X-Ticket"]) == (None, "7")
+
+
+@pytest.mark.parametrize(("entry", "user"), [("default", None), ("machine 127.0.0.1", "ann")])
+def test_an_access_url_gets_only_a_login_that_names_its_host(drs, stage, entry, user):
+    (Path.home() / ".netrc").write_text(f"{entry} login ann password pw")
+
+    stage().check()
+    with ftp_server(drs.directory, users={"ann": "pw", "anonymous": ""}) as ftp:
+        drs.changes = direct(f"{ftp.endpoint}/f", "ftp")
+        stage().check()
+
+    assert drs.files.requests[0].headers["Authorization"] == (user and "Basic YW5uOnB3")
+    assert ftp.seen("USER") == [user or "anonymous"]
+
+
+def test_a_mirror_with_another_size_is_passed_over(drs, stage):
+    write_tree(drs.directory, {"stale": b"older"})
+    mirrors = (direct(f"{drs.files.endpoint}/{name}") for name in ("stale", "f"))
+    drs.changes = {"access_methods": [mirror["access_methods"][0] for mirror in mirrors]}
+
+    assert stage().check().evidence == "drs sha256"
 
 
 def test_no_redirect_takes_the_token_or_an_access_header_along(drs, stage):

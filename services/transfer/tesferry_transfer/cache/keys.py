@@ -52,7 +52,8 @@ class SourceVersion:
             mtime_ns, executable = opened.info.mtime_ns, opened.info.executable
         else:
             location, etag = _location(route, opened.location), _strong_etag(route, opened)
-            version = etag or _strong_digest(opened)
+            if version := etag or _strong_digest(opened):
+                version += opened.catalog_digest
             mtime_ns, executable = opened.mtime_ns, opened.executable
         if not version or not opened.size:
             return None

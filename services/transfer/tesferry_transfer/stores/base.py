@@ -73,6 +73,7 @@ class Download:
     with it can be read later. Where the size is unknown, `chunks` raises rather than end early.
     A chunk lasts only until the next one is taken. The whole file must match all of `digests`.
     `location` is the URL that answered, after any redirect; a version means something only there.
+    `catalog_digest` is one that another server states, and that can change without `version`.
     Between chunks, `divert` lets the store give later bytes straight to a sink, which is faster.
     """
 
@@ -83,6 +84,7 @@ class Download:
     executable: bool = False
     digests: Sequence[ExpectedDigest] = ()
     location: str = field(default="", repr=False)
+    catalog_digest: str = ""
     warning: str = ""
     divert: Callable[[Sink], None] = lambda sink: None
 

@@ -15,14 +15,16 @@ class Logins:
     """One per call, so that a Secret which was rotated is read afresh.
 
     A guest team has only its `NetrcFile`, and nothing of the process's home or environment.
+    With `named_only`, a login counts only if it names its host.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, named_only: bool = False) -> None:
+        self._named_only = named_only
         self._is_guest = bool(teams.guest(config))
         self._path = config.transfer.netrc_file
 
     def for_http(self, server: Server) -> Login | None:
-        return self._first_of(*_names(server), "default")
+        return self._first_of(*_names(server), *([] if self._named_only else ["default"]))
 
     def for_redirect(self, server: Server, start: Server) -> Login | None:
         """Only an entry that names `server` counts, and none after a step down from HTTPS.
@@ -40,7 +42,8 @@ class Logins:
         if self._is_guest or self._netrc is not None:
             return self.for_http(server)
         user, password = os.environ.get("TESK_FTP_USERNAME"), os.environ.get("TESK_FTP_PASSWORD")
-        hosts = os.environ.get("TESK_FTP_HOSTS", server.host).lower().replace(",", " ").split()
+        listed = os.environ.get("TESK_FTP_HOSTS", "" if self._named_only else server.host)
+        hosts = listed.lower().replace(",", " ").split()
         is_listed = any(name in hosts for name in _names(server))
         return Login(user, password) if user and password and is_listed else None
 

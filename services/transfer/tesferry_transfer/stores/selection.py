@@ -57,31 +57,18 @@ class Backends:
         client = CallClient(self._http_pool, call.cancel, call.retrier)
         return clouds.sas_store(client, self._guard, Logins(self.config), call)
 
-    def http(self, call: Call) -> HttpStore:
-        client = CallClient(self._http_pool, call.cancel, call.retrier)
-        return HttpStore(
-            client, self._guard, self.config.transfer.ignore_http_digests, Logins(self.config)
-        )
-
-    def by_scheme(self, scheme: str, call: Call, store_for: Callable[[str], Store]) -> Store:
+    def by_scheme(self, scheme: str, call: Call, bucket_for: Callable[[str], Store]) -> Store:
         match scheme:
             case "http" | "https":
-                return self.http(call)
+                return self._http(call, Logins(self.config))
             case "drs":
                 from tesferry_transfer.stores.drs.store import DrsStore
 
-                return DrsStore(self.config, self.http(call), store_for)
+                logins = Logins(self.config, named_only=True)  # A DRS server may name any host.
+                http, ftp = self._http(call, logins), self._ftp(call, logins)
+                return DrsStore(self.config, http, ftp, bucket_for)
             case "ftp":
-                from tesferry_transfer.stores.ftp.store import FtpStore
-
-                return FtpStore(
-                    self._guard,
-                    call.cancel,
-                    call.retrier,
-                    call.capacity.idle_timeout,
-                    Logins(self.config),
-                    call.warnings.append,
-                )
+                return self._ftp(call, Logins(self.config))
             case "file":
                 return SharedStore(self.config.shared_volume, call.meter, call.temporary_files)
         raise StorageError(
@@ -96,6 +83,16 @@ class Backends:
     def close(self) -> None:
         self._bucket_pool.close()
         self._http_pool.close()
+
+    def _http(self, call: Call, logins: Logins) -> HttpStore:
+        client = CallClient(self._http_pool, call.cancel, call.retrier)
+        return HttpStore(client, self._guard, self.config.transfer.ignore_http_digests, logins)
+
+    def _ftp(self, call: Call, logins: Logins) -> Store:
+        from tesferry_transfer.stores.ftp.store import FtpStore
+
+        timeout, warn = call.capacity.idle_timeout, call.warnings.append
+        return FtpStore(self._guard, call.cancel, call.retrier, timeout, logins, warn)
 
 
 class Stores:
@@ -148,7 +145,7 @@ class Stores:
         call = self._call
         if scheme not in urls.BUCKET_SCHEMES:
             by_scheme = self._backends.by_scheme
-            return call.open_once(scheme, lambda: by_scheme(scheme, call, self._choose))
+            return call.open_once(scheme, lambda: by_scheme(scheme, call, self.bucket))
         if mount := self._route(url, mounts):
             return call.open_once(
                 (mount.DESCRIPTOR.name, mount.bucket, mount.prefix),

@@ -23,14 +23,17 @@ _MAY_HAVE_EXPIRED = (Reason.REASON_ACCESS_DENIED, Reason.REASON_REJECTED)
 
 
 class DrsStore(Store):
-    """`store_for` gives the store of a bucket's or an FTP URL, with this task's own access."""
+    """`bucket_for` gives the store of a bucket's URL, with this task's own access."""
 
     route = Route.ROUTE_DRS
 
-    def __init__(self, config: Config, http: HttpStore, store_for: Callable[[str], Store]) -> None:
+    def __init__(
+        self, config: Config, http: HttpStore, ftp: Store, bucket_for: Callable[[str], Store]
+    ) -> None:
         self._config = config
         self._http = http
-        self._store_for = store_for
+        self._ftp = ftp
+        self._bucket_for = bucket_for
 
     def list(self, url: str, cursor: str = "") -> Page:
         raise StorageError(Reason.REASON_INVALID_TASK, urls.DRS_HAS_NO_DIRECTORIES)
@@ -43,14 +46,12 @@ class DrsStore(Store):
     def read(self, url: str, span: Span | None = None) -> Iterator[Download]:
         entry, object_id = self._locate(url)
         with ExitStack() as opened:
-            resolve = partial(self._open, self.server(entry), object_id, span, opened)
-            found, download = resolve()
+            resolve = partial(self._open, entry, object_id, span, opened)
+            download = resolve()
             if isinstance(download, StorageError) and download.reason in _MAY_HAVE_EXPIRED:
-                found, download = resolve()
+                download = resolve()
             if isinstance(download, StorageError):
                 raise download
-            if DigestKind.DIGEST_KIND_CHECKSUM not in entry.ignore_digests:
-                _hold_to_description(download, found)
             yield download
 
     def write(self, url: str, source: Source) -> None:
@@ -58,6 +59,9 @@ class DrsStore(Store):
 
     def make_directory(self, url: str) -> None:
         raise StorageError(Reason.REASON_INVALID_TASK, urls.DRS_IS_READ_ONLY)
+
+    def close(self) -> None:
+        self._ftp.close()
 
     def server(self, entry: DrsServer) -> Server:
         return Server(entry, self._http, teams.guest(self._config))
@@ -81,18 +85,25 @@ class DrsStore(Store):
         return entry, f"{spelling}/{wanted.id}"
 
     def _open(
-        self, server: Server, object_id: str, span: Span | None, opened: ExitStack
-    ) -> tuple[Description, Download | StorageError]:
+        self, entry: DrsServer, object_id: str, span: Span | None, opened: ExitStack
+    ) -> Download | StorageError:
         """The first way that gives the bytes, or else an error of theirs that time may cure."""
+        server = self.server(entry)
         found = objects.description(server.get("objects", object_id))
         errors = []
         for way in found.ways:
             try:
                 access = way if isinstance(way, Access) else _exchange(server, object_id, way)
-                return found, self._read(server, access, span, opened)
+                with ExitStack() as trying:
+                    download = self._read(server, access, span, trying)
+                    if DigestKind.DIGEST_KIND_CHECKSUM not in entry.ignore_digests:
+                        _hold_to_description(download, found)
+                    opened.enter_context(trying.pop_all())
             except StorageError as error:
                 errors.append(error)
-        return found, max(errors, key=lambda error: error.retryable)
+            else:
+                return download
+        return max(errors, key=lambda error: error.retryable)
 
     def _read(
         self, server: Server, access: Access, span: Span | None, opened: ExitStack
@@ -100,7 +111,8 @@ class DrsStore(Store):
         if urls.scheme(access.url) in ("http", "https"):
             login = server.login_for(access.url) | access.headers
             return opened.enter_context(self._http.read(access.url, span, login))
-        download = opened.enter_context(self._store_for(access.url).read(access.url, span))
+        store = self._ftp if urls.scheme(access.url) == "ftp" else self._bucket_for(access.url)
+        download = opened.enter_context(store.read(access.url, span))
         assert isinstance(download, Download)
         return download
 
@@ -116,7 +128,7 @@ def _exchange(server: Server, object_id: str, access_id: str) -> Access:
 
 def _hold_to_description(download: Download, found: Description) -> None:
     if found.digest:
-        download.digests = [found.digest]
+        download.digests, download.catalog_digest = [found.digest], found.digest.value.hex()
     if download.size is None:
         download.size = found.size or None
     elif found.size and found.size != download.size:  # Some servers say 0 if they do not know.
