@@ -157,6 +157,36 @@ def test_a_temporary_file_that_cannot_be_removed_is_reported(ferry, mount, outpu
     assert f'"{leftover}" beside it could not be removed' in failure.message
 
 
+@pytest.mark.parametrize("calls", [["fsync"], ["rename"], ["fsync", "unlink"]])
+@pytest.mark.parametrize("code", [errno.EIO, errno.ETIMEDOUT])
+def test_an_outage_behind_the_mount_is_waited_out_and_leaves_nothing(
+    ferry, mount, output, short_pauses, calls, code
+):
+    with pytest.MonkeyPatch.context() as outage:
+        for call in calls:
+            refuse(outage, call, code)
+
+        def watch(response):
+            if response.progress.waiting:
+                outage.undo()
+
+        ferry.client.publish(ferry.plan(outputs=[output]), ferry.workspace, watch=watch).check()
+
+    assert read_tree(mount) == {"run/f": b"123456789"}
+
+
+def test_a_mount_that_stays_broken_fails_with_its_own_error(
+    start, lab, mount, output, monkeypatch, short_pauses
+):
+    config = mounted_config(lab, write=mount) | {"Transfer": {"PublishingRetryTime": "1ms"}}
+    refuse(monkeypatch, "rename", errno.EIO)
+
+    publication = start(config).publish(output)
+
+    assert (reasons(publication), read_tree(mount)) == (["FILESYSTEM"], {})
+    assert "input/output error" in publication.failures[0].message
+
+
 def test_a_repeat_removes_what_its_earlier_try_left_and_nothing_else(ferry, mount, output):
     with pytest.MonkeyPatch.context() as patch:
         refuse(patch, "fsync", errno.EIO)

@@ -1,7 +1,7 @@
 """The S3 API path: listings, headers, encryption, addresses and credentials."""
 
-import json
 import hashlib
+import json
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor

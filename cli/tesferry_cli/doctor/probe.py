@@ -31,6 +31,7 @@ from tesferry_worker.task_log import new_attempt
 LONGEST_DEFAULT_WAIT = 300
 _POLL = timedelta(milliseconds=250)
 _MARGIN = 10
+_TRIES = 3
 _OUTPUT = "/probe/file"
 _REMOVED = "probe removed"
 
@@ -129,9 +130,10 @@ def _export_time(section: Section, config: Config, url: str, wait: float) -> flo
 
 
 def _for_probe(config: Config) -> Config:
-    """The config with quick polling, and without the rules about where tasks keep their files."""
+    """The config with quick polling, few tries, and no rules about where tasks keep their files."""
     changed = copy(config)
     changed.verifier.poll_interval.FromTimedelta(_POLL)
+    changed.transfer.attempts = _TRIES
     changed.transfer.ClearField("workspace_roots")
     changed.kubernetes.ClearField("forbidden_path_prefixes")
     return changed

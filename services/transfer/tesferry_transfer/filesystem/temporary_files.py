@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tesferry_transfer.filesystem.group_sync import GroupSync
 
 TEMPORARY_PREFIX = ".tesferry-"
+# What FUSE drivers, soft NFS and SMB answer while their store is down.
+MOUNT_OUTAGE = (errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 # A shared sync costs the whole filesystem something, so a call with few files makes none.
 _SYNCED_ALONE = 64
@@ -49,6 +51,7 @@ class TemporaryFiles:
         self._ours = f"{self._owned}{secrets.token_hex(6)}-"
         self._numbers = itertools.count()
         self._swept: set[str] = set()
+        self._leftovers: dict[tuple[str, str], str] = {}
         self._groups: dict[int, GroupSync | None] = {}
         self._lock = threading.Lock()
 
@@ -59,23 +62,27 @@ class TemporaryFiles:
         A `durable` file is synced, and is named only if its directory has not been moved.
         """
         self._sweep(place)
+        self._remove_leftover(place)
         name = f"{self._ours}{(number := next(self._numbers))}"
         sync = self._shared_sync(place) if durable and number >= _SYNCED_ALONE else os.fsync
         temporary = TemporaryFile(os.open(name, _CREATE, 0o600, dir_fd=place.directory), mode)
-        with removed_on_failure(place.directory, name):
-            try:
-                yield temporary
-                with _needed_for_rename("chmod"):
-                    os.fchmod(temporary.fd, temporary.mode)
-                set_mtime(temporary.fd, temporary.mtime_ns)
+        try:
+            with removed_on_failure(place.directory, name):
+                try:
+                    yield temporary
+                    with _needed_for_rename("chmod"):
+                        os.fchmod(temporary.fd, temporary.mode)
+                    set_mtime(temporary.fd, temporary.mtime_ns)
+                    if durable:
+                        sync(temporary.fd)
+                finally:
+                    os.close(temporary.fd)
                 if durable:
-                    sync(temporary.fd)
-            finally:
-                os.close(temporary.fd)
-            if durable:
-                require_in_place(place)
-            with _needed_for_rename("rename"):
-                os.rename(name, place.name, src_dir_fd=place.directory, dst_dir_fd=place.directory)
+                    require_in_place(place)
+                _rename(name, place)
+        except LeftoverError:
+            self._leftovers[place.root, place.path] = name
+            raise
 
     def close(self) -> None:
         while self._groups:
@@ -94,6 +101,12 @@ class TemporaryFiles:
                         self._groups[device] = group_sync.GroupSync(place.directory)
             group = self._groups[device]
         return group.sync if group else os.fsync
+
+    def _remove_leftover(self, place: Place) -> None:
+        """The outage that failed a try may also have kept its temporary file from being removed."""
+        if name := self._leftovers.get((place.root, place.path)):
+            with removed_on_failure(place.directory, name), suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=place.directory)
 
     def _sweep(self, place: Place) -> None:
         directory = f"{place.root}/{place.path}".rpartition("/")[0]
@@ -143,16 +156,23 @@ def removed_on_failure(
         except OSError as leftover:
             cause = from_os_error(error) if isinstance(error, OSError) else error
             if isinstance(cause, TesferryError):
-                raise LeftoverError(
+                left = LeftoverError(
                     cause.reason,
                     f"{cause} The unfinished file {quoted(name)} beside it could not be removed "
                     f"({leftover.strerror}); remove it by hand.",
-                ) from None
+                )
+                left.errno = leftover.errno
+                raise left from None
         raise
 
 
 class LeftoverError(StorageError):
-    """A failure that left a file behind. It is not retried, since success would hide that."""
+    """A failure that left a file behind. It is retried only if a later try can remove that."""
+
+
+def _rename(name: str, place: Place) -> None:
+    with _needed_for_rename("rename"):
+        os.rename(name, place.name, src_dir_fd=place.directory, dst_dir_fd=place.directory)
 
 
 @contextmanager
@@ -170,7 +190,8 @@ def _needed_for_rename(operation: str) -> Iterator[None]:
         ) from None
     except OSError as error:
         translated = from_os_error(error)
-        if translated.reason not in (Reason.REASON_FILESYSTEM, Reason.REASON_ACCESS_DENIED):
+        is_refusal = translated.reason in (Reason.REASON_FILESYSTEM, Reason.REASON_ACCESS_DENIED)
+        if not is_refusal or error.errno in MOUNT_OUTAGE:
             raise translated from None
         raise StorageError(
             Reason.REASON_FILESYSTEM,

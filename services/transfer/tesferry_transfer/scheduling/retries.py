@@ -19,7 +19,7 @@ from tesferry.v1.config_pb2 import TransferConfig
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.transfer_pb2 import Retries, Route
 from tesferry_transfer import metrics
-from tesferry_transfer.filesystem.temporary_files import LeftoverError
+from tesferry_transfer.filesystem.temporary_files import MOUNT_OUTAGE, LeftoverError
 from tesferry_transfer.scheduling.file_threads import FileThreads
 from tesferry_transfer.scheduling.meter import ByteMeter
 
@@ -36,6 +36,8 @@ _LONGEST_RETRY_AFTER = 300
 _REPORT_AFTER_SECONDS = 2
 # A descriptor on a mount that has died stays dead, even if the mount comes back.
 _DEAD_MOUNT = (errno.ESTALE, errno.ENOTCONN)
+# A driver reports a lasting refusal in the same way as an outage, so this is not waited for long.
+_MOUNT_OUTAGE_SECONDS = 10 * 60
 
 
 class AnswerError(StorageError):
@@ -231,7 +233,7 @@ class Retrier:
         if isinstance(error, AnswerError) and error.patience is not None:
             is_repeat = wait.refused_since is not None
             wait.refused_since = wait.refused_since or now
-            left = wait.refused_since + error.patience - now
+            left = wait.refused_since + min(error.patience, policy.seconds) - now
             if is_repeat and (left <= 0 or route in self._refusing_routes):
                 self._refusing_routes.add(route)
                 raise GaveUpError(error.reason, tried)
@@ -270,6 +272,8 @@ class Retrier:
 def _passing(caught: StorageError | OSError) -> StorageError:
     """The error, if another try may succeed. Any other is raised."""
     error = from_os_error(caught) if isinstance(caught, OSError) else caught
+    if error.errno in MOUNT_OUTAGE:
+        return AnswerError(error.reason, str(error), patience=_MOUNT_OUTAGE_SECONDS)
     has_patience = isinstance(error, AnswerError) and error.patience is not None
     if isinstance(error, GaveUpError | LeftoverError) or not (
         has_patience or error.reason in PASSING_REASONS

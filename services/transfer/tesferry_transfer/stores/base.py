@@ -61,7 +61,7 @@ class NoSpansError(StorageError):
     def __init__(self, server: str) -> None:
         super().__init__(
             Reason.REASON_UNAVAILABLE,
-            f"{server} will not resume a download, so it must come in one piece. Check the network.",
+            f"{server} will not resume, so the file must come in one piece. Check the network.",
         )
 
 
