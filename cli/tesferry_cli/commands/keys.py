@@ -63,10 +63,14 @@ def create(name: str, team: str, admin: bool, lifetime: timedelta | None, config
     NAME owns the tasks that the key creates, and all keys of one NAME and team share them.
     """
     is_named = click.get_current_context().get_parameter_source("team") != ParameterSource.DEFAULT
-    if config.teams and not is_named:
-        raise click.UsageError("the config has Teams, so give --team. The operator's is `default`.")
     team = teams.find(config, team).name
     with _key_store(config) as store:
+        # The database is asked too, since the config may have been left out.
+        if not is_named and (config.teams or any(key.team != team for key in store.all())):
+            raise click.UsageError(
+                "there are teams, so give --team and the gateway's --config. The operator's own "
+                "team is `default`."
+            )
         key, secret = store.create(name, team=team, admin=admin, lifetime=lifetime)
     log.info("key created", **_row(key))
     click.echo(secret)

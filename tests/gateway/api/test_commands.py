@@ -67,6 +67,17 @@ def test_with_teams_a_key_is_made_and_revoked_in_a_named_team(tmp_path, monkeypa
     command("keys", "revoke", "ada", "--team", "b")
     listed = json.loads(command("keys", "list", "--json").stdout)
     assert [(key["team"], key["status"]) for key in listed] == [("a", "active"), ("b", "revoked")]
+    monkeypatch.delenv("TESFERRY_CONFIG")
+    assert "give --team" in command("keys", "create", "newcomer").stderr
+
+
+def test_a_second_gateway_does_not_leave_its_tasks_to_the_first():
+    flags = "--runtime", "process", "--no-auth"
+    with gateway_process(*flags):
+        second = installed("tesferry", "serve", "gateway", "--listen", "127.0.0.1:0", *flags)
+
+    assert second.returncode == 2
+    assert "Gateway.Database: another gateway is using" in second.stderr
 
 
 @pytest.mark.parametrize(
