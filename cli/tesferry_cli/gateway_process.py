@@ -16,6 +16,7 @@ from tesferry_gateway.api.http_server import Exposure, HttpServer
 from tesferry_gateway.api.service_info import ServiceInfo
 from tesferry_gateway.auth.keys import KeyStore
 from tesferry_gateway.auth.login import Login
+from tesferry_gateway.database.leadership import sole_gateway
 from tesferry_gateway.gateway import Gateway
 from tesferry_worker.runtimes.choice import choose_runtime
 
@@ -43,7 +44,11 @@ def serve_gateway(
     on_kubernetes = "planner" in remotes.addresses
     runtime = None if on_kubernetes else choose_runtime(runtime_name, isolated=True, config=config)
     embedded = () if on_kubernetes else ("planner", "transfer", "verifier")
-    with connect(config, remotes, *embedded) as client, Gateway(config, client, runtime) as gateway:
+    with (
+        connect(config, remotes, *embedded) as client,
+        Gateway(config, client, runtime) as gateway,
+        sole_gateway(gateway.database),
+    ):
         login = None if exposure.no_auth else Login(KeyStore(gateway.database), config)
         info, draining = ServiceInfo(config, on_kubernetes=on_kubernetes), threading.Event()
         app = create_app(gateway, info, Guard(login, exposure.any_host), draining)

@@ -1,11 +1,13 @@
-"""The lock that lets one replica at a time hand tasks on. It ends with the process that has it."""
+"""The locks that let one replica at a time hand tasks on. Each ends with its process."""
 
 import fcntl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from sqlalchemy import func, select
 
+from tesferry.errors import InvalidError, quoted
+from tesferry.v1.failure_pb2 import Reason
 from tesferry_gateway.database.connections import Database
 
 _DISPATCHER_LOCK = 0x7465_7366_0002
@@ -20,13 +22,7 @@ def leadership(database: Database) -> Iterator[Callable[[], object] | None]:
     one does whose node is lost.
     """
     if database.file:
-        with open(f"{database.file}-dispatcher", "wb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                is_leader = False
-            else:
-                is_leader = True
+        with _file_lock(f"{database.file}-dispatcher") as is_leader:
             yield (lambda: None) if is_leader else None
         return
     with database.read() as connection:
@@ -38,3 +34,33 @@ def leadership(database: Database) -> Iterator[Callable[[], object] | None]:
             yield lambda: connection.exec_driver_sql("SELECT 1").close()
         finally:
             connection.invalidate()  # Closing the session is what frees the lock.
+
+
+@contextmanager
+def sole_gateway(database: Database) -> Iterator[None]:
+    """Refuse a second gateway on a SQLite file, which every gateway of a user has by default.
+
+    The first would run the second's tasks, with its own config and runtime.
+    """
+    with _file_lock(f"{database.file}-gateway") if database.file else nullcontext(True) as is_sole:
+        if not is_sole:
+            raise InvalidError(
+                Reason.REASON_INVALID_CONFIG,
+                f"another gateway is using {quoted(str(database.file))}. Stop it, or give this one "
+                "a database of its own.",
+                field="Gateway.Database",
+            )
+        yield
+
+
+@contextmanager
+def _file_lock(path: str) -> Iterator[bool]:
+    """Whether the lock was free, and is now held."""
+    with open(path, "wb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
