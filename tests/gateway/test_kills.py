@@ -64,6 +64,7 @@ def test_a_killed_gateway_loses_no_task_and_leaves_nothing(rig, request, runtime
         assert (lost["state"], tes.wait(queued)["state"]) == ("SYSTEM_ERROR", "COMPLETE")
         (log,) = lost["logs"]
         assert [each["stdout"] for each in log["logs"]] == ["first\n"]
+        assert [each["may_have_run"] for each in tes.report(running)["executors"]] == [False, True]
         assert "executors[1]: was stopped" in log["system_logs"][-1]
         wait_until(lambda: not processes(duration) and not list(rig.workspaces.iterdir()))
     if runtime == "container":

@@ -11,6 +11,8 @@ from typing import Any
 import click
 
 from tesferry import task_document
+from tesferry.errors import TesferryError, failure, quoted
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import State, Task
 from tesferry_cli.commands import options
 from tesferry_cli.tasks import rendering
@@ -146,12 +148,21 @@ def logs(task_id: str, follow: bool, gateway: GatewayClient, as_json: bool) -> N
 @_gateway_options
 def cancel(task_ids: list[str], gateway: GatewayClient, as_json: bool) -> None:
     """Ask tasks to stop, and print each one's state. One that has ended stays as it is."""
+    refusals = []
     for task_id in task_ids:
-        gateway.cancel(task_id)
+        try:
+            gateway.cancel(task_id)
+        except TesferryError as error:
+            if error.reason != Reason.REASON_REJECTED:
+                raise
+            refusals.append(failure(error.reason, str(error), field=quoted(task_id)))
+            continue
         state = gateway.state(task_id)
         click.echo(
             json.dumps({"id": task_id, "state": state}) if as_json else f"{task_id}  {state}"
         )
+    if refusals:
+        raise TesferryError.from_failures(refusals)
 
 
 def _follow(gateway: GatewayClient, task_id: str, as_json: bool) -> None:

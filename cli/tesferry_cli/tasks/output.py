@@ -22,9 +22,14 @@ class OutputFollower:
     def new_in(self, report: Document) -> Iterator[Chunk]:
         for index, executor in enumerate(report["executors"]):
             for stream in ("stdout", "stderr") if (run := executor["run"]) else ():
-                key, tail = (index, stream, run["start_time"]), run[stream]["text"].encode()
+                key, tail = (index, stream, run["start_time"]), _as_written(run[stream]["text"])
                 new = run[stream]["bytes"] - self._seen.get(key, 0)
                 if new > 0:
                     self._seen[key] = run[stream]["bytes"]
                     text = tail[-new:].decode(errors="replace")
                     yield Chunk(index, stream, text, max(new - len(tail), 0))
+
+
+def _as_written(text: str) -> bytes:
+    """A report has U+FFFD for a byte that was not UTF-8, so that must count as one byte."""
+    return text.encode().replace("\ufffd".encode(), b"\xff")

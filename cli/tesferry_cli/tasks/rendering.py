@@ -55,7 +55,9 @@ def _executor_lines(executor: Document, report: Document) -> Iterator[str]:
     run, command = executor["run"], shlex.join(executor["command"])
     if len(command) > _SHOWN_CHARS:
         command = f"{command[:_SHOWN_CHARS]}…"
-    if not run:
+    if executor["may_have_run"]:
+        result = "none was recorded"
+    elif not run:
         result = "not run" if report["end_time"] else "not started"
     elif run["exit_code"] is None:
         result = "stopped" if run["end_time"] else "running"

@@ -61,6 +61,35 @@ def test_output_that_goes_to_a_file_is_followed_once_and_in_order(tes, share):
     assert all(line.startswith("tesferry: ") for line in notes.splitlines())
 
 
+def test_bytes_that_are_not_utf8_cost_no_other_output(tes):
+    task_id = tes.create(executors=[shell(r"printf 'first line\n\351 \351 \351\n'")])
+    tes.wait(task_id)
+
+    logs = tasks(tes, "logs", task_id)
+
+    assert (logs.stdout, logs.stderr) == ("first line\n\ufffd \ufffd \ufffd\n", "")
+
+
+def test_the_summary_of_a_complete_task_names_an_output_that_was_skipped(serve):
+    tes = serve({"MissingOutputs": "warn"}).caller("ada")
+    outputs = [{"path": "/o/rc", "url": "/shared/rc"}]
+
+    report = tes.report(tes.wait(tes.create(executors=[shell("true")], outputs=outputs))["id"])
+
+    assert report["state"] == "COMPLETE"
+    assert report["summary"].endswith('outputs[0]: "/o/rc" was not produced, and is skipped.')
+
+
+def test_a_mistyped_id_does_not_keep_the_others_from_being_canceled(full):
+    tes = full.caller("ada")
+    task_id = tes.create(executors=[shell("true")])
+
+    done = tasks(tes, "cancel", "task-typo", task_id)
+
+    assert (done.returncode, done.stdout) == (1, f"{task_id}  CANCELED\n")
+    assert done.stderr.startswith('error: "task-typo": ')
+
+
 def test_queued_tasks_are_listed_explained_and_canceled(full):
     tes = full.caller("ada")
     ids = [

@@ -58,7 +58,7 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
         waiting = " ".join(system_logs[-1:])
     report: Document = heading_of(found) | redact_urls(
         {
-            "summary": _summary(task, trace, runs, waiting),
+            "summary": _summary(task, trace, runs, waiting) + _caveat(task, system_logs),
             "timeline": list(_timeline(found, trace, runs)),
             "executors": [_executor(executor) for executor in task.executors],
             "inputs": _files(trace.inputs, task.inputs),
@@ -69,6 +69,10 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
     for index, run in enumerate(runs[: len(task.executors)]):
         sizes = trace.output_sizes[index] if index < len(trace.output_sizes) else OutputSizes()
         report["executors"][index]["run"] = _run(task.executors[index], run, sizes, raw_output)
+    last_phase = trace.phases[-1].phase if trace.phases else None
+    if task.state == State.SYSTEM_ERROR and last_phase == Phase.PHASE_EXECUTING:
+        for executor in report["executors"][len(runs) :][:1]:
+            executor["may_have_run"] = True
     return report
 
 
@@ -79,6 +83,15 @@ def _summary(task: Task, trace: TaskTrace, runs: Sequence[ExecutorLog], waiting:
         return f"executors[{len(runs) - 1}] is running."
     activity = _ACTIVITIES.get(trace.phases[-1].phase) if trace.phases else None
     return activity or "It is about to start."
+
+
+def _caveat(task: Task, system_logs: Sequence[str]) -> str:
+    """A task can be COMPLETE without an output, where the operator allows it."""
+    warnings = [line for line in system_logs if line.startswith("outputs[")]
+    if task.state != State.COMPLETE or not warnings:
+        return ""
+    more = " Its system log has more such warnings." if warnings[1:] else ""
+    return f" But note {warnings[0]}{more}"
 
 
 def _timeline(
@@ -108,6 +121,7 @@ def _executor(executor: Executor) -> Document:
         "command": list(executor.command),
         "variables": sorted(executor.env),
         "run": None,
+        "may_have_run": False,  # Without a run, as when its result was lost with its worker.
     }
 
 
