@@ -15,9 +15,8 @@ config:
   Kubernetes:
     Layout: single
     Storage:
+      # An emptyDir, unless you give `volumes` or `volumeClaimTemplates` one of this name.
       WorkspaceVolume: workspace
-      volumes:
-        - {name: workspace, emptyDir: {}}
 
 # The namespace in which tasks run.
 tasks:

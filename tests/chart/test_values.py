@@ -17,8 +17,10 @@ from tests.support.manual import REPOSITORY, blocks
 
 pytestmark = pytest.mark.real
 
+CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 KEEP = {"helm.sh/resource-policy": "keep"}
 NODE_CACHE = {"Transfer": {"Cache": {"Directory": "/var/cache/tesferry", "MaxGiB": 100}}}
+OWN_KEYS = {"Kubernetes": {"Sidecar": {"KeysSecret": "own"}}}
 
 
 def store(bucket, **fields):
@@ -88,6 +90,7 @@ def test_releases_of_any_name_have_valid_names_and_share_no_object():
         ({"config": {"Kubernetes": {"JobsNamespace": "tesferry"}}}, "also holds the services"),
         ({"config": NODE_CACHE}, "Set it to privileged"),
         ({"tasks": {"podSecurity": "restricted"}}, "RunAsUser"),
+        ({"config": OWN_KEYS | {"Teams": [{"Name": "a", "GenericS3": [store("a")]}]}}, "verifier"),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, words):
@@ -97,7 +100,11 @@ def test_a_mistake_is_refused_by_name(values, words):
 
 def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
     config = {
-        "GenericS3": [store("top"), store("reference", SharedWithTeams=True)],
+        "GenericS3": [
+            store("top"),
+            store("reference", SharedWithTeams=True),
+            store("off", SharedWithTeams=True, Disabled=True),
+        ],
         "Teams": [
             {"Name": "a", "GenericS3": [store("a")]},
             {"Name": "b", "Kubernetes": {"JobsNamespace": "own", "ServiceAccount": "runner"}},
@@ -123,7 +130,11 @@ def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
         accounts = [each["metadata"] for each in objects.of("ServiceAccount", namespace)]
         return {each["name"]: each["annotations"].get("role") for each in accounts}
 
-    assert list(map(keys, spaces)) == [["top", "reference"], ["a", "reference"], ["reference"]]
+    assert list(map(keys, spaces)) == [
+        ["top", "reference", "off"],
+        ["a", "reference"],
+        ["reference"],
+    ]
     services = objects.file("tesferry-keys", "config.yaml", "tesferry")
     assert services["Teams"] == [{"Name": "a", "GenericS3": [store("a")]}]
     assert set(roles(spaces[0]).values()) == {"top"}
@@ -136,6 +147,32 @@ def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
             "workers-reach-no-metadata-service",
         ]
     assert [each["metadata"]["namespace"] for each in objects.of("ResourceQuota")] == ["own"]
+
+
+def test_the_services_variables_and_volumes_stay_out_of_a_teams_namespace():
+    pod = {
+        "env": [{"name": "HTTPS_PROXY", "value": "http://ann:CANARY@proxy"}],
+        "volumes": [{"name": "ca", "configMap": {"name": "CANARY"}}],
+    }
+    shared = {"a": {"sharedVolume": {"size": "1Gi"}}}
+
+    objects = render({"config": {"Teams": [{"Name": "a"}]}, "teams": shared, "pod": pod})
+
+    (job,) = objects.of("Job", "tesferry-tasks-a")
+    assert "CANARY" not in json.dumps(job)
+    assert "CANARY" in json.dumps(objects.of("Deployment"))
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {"volumes": [{"name": "ref", "persistentVolumeClaim": {"claimName": "ref"}}]},
+        {"volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": "scratch"}}]},
+        {"volumeClaimTemplates": [{"metadata": {"name": "workspace"}, "spec": CLAIM}]},
+    ],
+)
+def test_there_is_one_workspace_whichever_volumes_are_given(storage):
+    check_config(config_of(render({"config": {"Kubernetes": {"Storage": storage}}})))
 
 
 def test_every_kind_of_key_goes_to_a_secret():

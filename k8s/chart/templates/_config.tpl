@@ -9,6 +9,13 @@
 {{- $own := dict "JobsNamespace" (include "tesferry.tasksNamespace" .) "ClientTLSSecret" (print $name "-client-tls") -}}
 {{- $_ := set $own "VerifierAddress" (printf "%s-verifier.%s.svc:7443" $name .Release.Namespace) -}}
 {{- $_ := mergeOverwrite $config (dict "Kubernetes" $own) -}}
+{{- /* Added here, since a list in the values would be replaced by any that is given. */ -}}
+{{- $storage := $config.Kubernetes.Storage | default dict }}{{ $volumes := $storage.volumes | default list -}}
+{{- $names := list }}{{ range $volumes }}{{ $names = append $names .name }}{{ end -}}
+{{- range $storage.volumeClaimTemplates }}{{ $names = append $names (dig "metadata" "name" "" .) }}{{ end -}}
+{{- if and (eq ($storage.WorkspaceVolume | default "") "workspace") (not (has "workspace" $names)) -}}
+{{- $_ := set $storage "volumes" (prepend $volumes (dict "name" "workspace" "emptyDir" dict)) -}}
+{{- end -}}
 {{- range $section := prepend ($config.Teams | default list) $config -}}
 {{- range $store, $fields := include "tesferry.keyFields" $ | fromYaml -}}
 {{- range $entry := get $section $store | default list }}{{ range $fields }}{{ $_ := unset $entry . }}{{ end }}{{ end -}}

@@ -2,6 +2,7 @@
 A Pod template that suits the `restricted` standard. Takes a dict of:
   root       $
   own        the values' `pod` for this Pod, if it has any
+  amongTasks whether it is in a namespace of tasks, and so gets none of the values' env and volumes
   labels     its labels
   spec       its own part of the spec
   container  its one container, without an image
@@ -9,6 +10,7 @@ A Pod template that suits the `restricted` standard. Takes a dict of:
 {{- define "tesferry.pod" -}}
 {{- $ := .root -}}
 {{- $given := mergeOverwrite (deepCopy $.Values.pod) (deepCopy (.own | default dict)) -}}
+{{- if .amongTasks }}{{ $given = omit $given "env" "volumes" "volumeMounts" }}{{ end -}}
 {{- $container := merge .container (include "tesferry.containerDefaults" $ | fromYaml) -}}
 {{- $spec := merge .spec (pick $given "nodeSelector" "tolerations" "affinity" "priorityClassName") -}}
 {{- $_ := set $spec "enableServiceLinks" false -}}

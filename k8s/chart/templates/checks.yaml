@@ -36,6 +36,9 @@
 {{- if and (include "tesferry.keys" .section | fromJson) (dig "Kubernetes" "Sidecar" "KeysSecret" "" .section) }}
 {{- fail (printf "%s.Kubernetes.Sidecar.KeysSecret: it names a Secret of keys, and a store's entry has keys too. Remove one of the two." $section) }}
 {{- end }}
+{{- if and (include "tesferry.keys" .section | fromJson) (dig "Kubernetes" "Sidecar" "KeysSecret" "" $config) }}
+{{- fail (printf "config.Kubernetes.Sidecar.KeysSecret: the verifier reads only that Secret, so it would miss the keys in %s. Move them to the Secret's Teams, or remove KeysSecret." $section) }}
+{{- end }}
 {{- end }}
 {{- range keys .Values.teams }}
 {{- if not (has . $teams) }}

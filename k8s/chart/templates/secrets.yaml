@@ -1,7 +1,7 @@
 {{- /* The services get every key. A namespace of tasks gets its own, and those that are shared. */}}
 {{- $name := include "tesferry.name" . }}{{ $namespaces := include "tesferry.namespaces" . | fromJsonArray }}
 {{- $shared := list }}
-{{- range .Values.config.GenericS3 }}{{ if .SharedWithTeams }}{{ $shared = append $shared . }}{{ end }}{{ end }}
+{{- range .Values.config.GenericS3 }}{{ if and .SharedWithTeams (not .Disabled) }}{{ $shared = append $shared . }}{{ end }}{{ end }}
 
 {{- define "tesferry.keysSecret" }}
 ---

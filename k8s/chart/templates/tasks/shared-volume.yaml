@@ -1,4 +1,5 @@
 {{- define "tesferry.firstConsumer" -}}
+amongTasks: true
 spec:
   restartPolicy: OnFailure
   automountServiceAccountToken: false
