@@ -196,17 +196,21 @@ class Api:
         every: int,
         cancel: CancelToken | None = None,
         known: Object | None = None,
+        *,
+        outlasts_outages: bool = False,
     ) -> Iterator[Object | None]:
         """An object, or None while there is none: now, at each change, and `every` few seconds.
 
         Each watch goes on from the last change seen, the first from `known`, so that a slow reader
         still learns why an object went. One that fails or ends early is opened after a back-off.
+        With `outlasts_outages`, the object stays as last seen for as long as the server is down.
         """
         cancel = cancel or CancelToken()
         backoff = Backoff(every, every, cancel)
         found = known or self.get(kind, name)
         version = found["metadata"]["resourceVersion"] if found else ""
         failure: ClusterError | None = None
+        tolerated = [Reason.REASON_UNAVAILABLE] if outlasts_outages else []
         while True:
             yield found
             opened, had_failed, failure = time.monotonic(), bool(failure), None
@@ -229,7 +233,8 @@ class Api:
                     version = ""
             backoff.pause(opened, failure)
             if not version:
-                found = self.get(kind, name)
+                with tolerating(*tolerated):
+                    found = self.get(kind, name)
 
     def _call(
         self, method: str, kind: str, name: str = "", body: Object | None = None, **query: Any

@@ -190,9 +190,11 @@ class Manifests:
             return mounts
 
         access: Object = {_TOKEN_DIRECTORY: _TOKEN}
-        metadata: Object = {"labels": names.labels(role, self._task_id)}
+        annotations = {pods.WORKER_CONTAINERS: self.worker_container}
+        metadata = {"labels": names.labels(role, self._task_id), "annotations": annotations}
         if self.is_single:
-            metadata["annotations"], config_source = sidecar.config_in_pod(self._submission)
+            held, config_source = sidecar.config_in_pod(self._submission)
+            annotations |= held
         else:
             config_source = sidecar.config_in_secret(self._task_id)
         if worker_verifies(self._submission):

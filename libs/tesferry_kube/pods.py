@@ -7,7 +7,7 @@ from tesferry.v1.stored_pb2 import TaskHead
 from tesferry_kube.api import Api, Object
 
 # A Pod annotation: the containers, init containers too, that run the worker, joined by commas.
-# Without it, they are all the ordinary containers.
+# A Pod of an earlier release has none, and there they are all the ordinary containers.
 WORKER_CONTAINERS = "tesferry/worker-containers"
 
 _HOPELESS = {"InvalidImageName", "ErrImageNeverPull"}
@@ -32,6 +32,8 @@ class StartClock:
         self._queue_limit = queue_timeout if self._queues else self._start_timeout
         self.limits_queueing = bool(self._queue_limit)
         self.queue_limit_name = "QueueTimeout" if self._queues else "StartTimeout"
+        # When a wait for quota last gave way to some other refusal of the Pod.
+        self.left_quota_at = datetime.min.replace(tzinfo=UTC)
         self._first_pull_failures: dict[str, datetime] = {}
 
     def has_queued_too_long(self, since: datetime) -> bool:
@@ -59,8 +61,11 @@ def age(timestamp: str) -> timedelta:
 
 def is_live(pod: Object) -> bool:
     """Whether it runs or may yet run."""
-    is_finished = pod["status"].get("phase") in ("Succeeded", "Failed")
-    return not is_finished and "deletionTimestamp" not in pod["metadata"]
+    return not is_finished(pod) and "deletionTimestamp" not in pod["metadata"]
+
+
+def is_finished(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
 def is_queued(pod: Object) -> bool:

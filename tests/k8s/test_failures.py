@@ -95,6 +95,16 @@ def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
     assert "EvictionByEvictionAPI" in logs
 
 
+def test_an_executor_that_the_kubelet_stops_fails_the_task_even_if_it_exits_with_zero(lab):
+    """As at a node's shutdown, the Pod is not deleted, and shows the cause only after its end."""
+    name = start_sleeping(lab, "stopped")["metadata"]["name"]
+    deadline = '--patch={"spec": {"activeDeadlineSeconds": 1}}'
+    lab.cluster.kubectl("patch", "pod", name, "--namespace", TASKS, deadline)
+    state, logs = ending(lab.finish("stopped"))
+    assert state == "SYSTEM_ERROR"
+    assert "DeadlineExceeded" in logs
+
+
 def test_a_sidecar_that_keeps_crashing_ends_the_task_with_its_complaint(lab):
     lab.cluster.add_secret("mistyped-keys", {"config.yaml": "GenericS3: [{Secrit: x}]"})
     document = local_config(Sidecar={"KeysSecret": "mistyped-keys"}, **IMPATIENT)

@@ -53,6 +53,46 @@ def test_a_pod_that_the_cluster_takes_ends_its_task_with_the_cause(
     assert leftovers(kube) == []
 
 
+def test_an_evicted_pod_whose_node_then_dies_ends_its_task(kube, api):
+    with planner() as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1", Phase.PHASE_STAGING)
+        kubelet.disrupt(kube, pod, "EvictionByEvictionAPI")
+        kube.patch("Pod", pod, {"metadata": {"deletionTimestamp": timestamp(3600)}})
+        assert "Its node has not stopped it" in ending(client, "task-1")[1]
+        assert client.status("task-1").interruption == Interruption.INTERRUPTION_EVICTED
+
+
+def set_states(kube, pod, **states):
+    statuses = [{"name": name, "state": state} for name, state in states.items()]
+    kube.patch("Pod", pod, {"status": {"containerStatuses": statuses}})
+
+
+def long_ended(exit_code):
+    return {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(120)}}
+
+
+def test_a_container_that_a_webhook_added_is_not_taken_for_the_worker(kube, api):
+    with planner(**SPLIT, StartTimeout="100s") as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1", has_workspace=True)
+        set_states(kube, pod, worker={"running": {}}, injected=long_ended(0))
+        # The controller clears this once it has looked at the Pod.
+        Record.require(api, "task-1").update(lambda head: setattr(head, "waits_for_quota", True))
+        eventually(lambda: not Record.require(api, "task-1").head.waits_for_quota)
+        assert client.status("task-1").state == State.RUNNING
+
+
+@pytest.mark.parametrize("layout", [{}, SPLIT], ids=["single", "split"])
+def test_such_a_container_does_not_keep_a_crashed_worker_from_being_replaced(kube, api, layout):
+    with planner(**layout) as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1", Phase.PHASE_STAGING)
+        set_states(kube, pod, worker=long_ended(137), injected={"running": {}})
+        eventually(lambda: not kube.get("Pod", pod))
+        assert client.status("task-1").state == State.RUNNING
+
+
 def test_a_replacement_that_is_tied_to_a_lost_node_does_not_queue_for_ever(kube, api):
     with planner(**SPLIT) as client:
         client.submit(task_of())
@@ -145,6 +185,18 @@ def test_a_task_waits_for_a_silent_verifier_until_it_is_canceled(kube, api, addr
         shows(client, "task-1", "waiting for the verifier")
         client.cancel("task-1")
         assert client.wait("task-1").state == State.CANCELED
+
+
+def test_an_added_container_holds_no_core_for_an_export(kube, api, address):
+    with planner(VerifierAddress=address) as client:
+        client.submit(task_of())
+        pod = start_worker(kube, api, "task-1")
+        hand_over(api)
+        shows(client, "task-1", "waiting for the verifier")
+        Record.require(api, "task-1").update(lambda head: setattr(head.status.waiting, "count", 1))
+        set_states(kube, pod, worker=long_ended(0), injected={"running": {}})
+        eventually(lambda: not kube.objects("Job"))
+        assert client.status("task-1").phase == Phase.PHASE_VERIFYING
 
 
 def test_one_planner_leads_and_waiting_tasks_cost_it_no_requests(kube):

@@ -21,6 +21,7 @@ from tesferry_worker.pod.record_writer import SinglePodWriter
 from tesferry_worker.runtimes.interface import Step
 from tests.planner_cluster.planners import SPLIT, planner
 from tests.support import kubelet
+from tests.support.kube import RefusedError
 from tests.support.services import task_of
 
 LATE = Checkpoint(log=TaskLog(system_logs=["late"]))
@@ -110,12 +111,45 @@ def test_a_replacement_takes_the_exit_code_of_the_executor_that_was_running(kube
         if request[:2] == ("watch", "Pod"):
             kubelet.end_pod(kube, "executor0-task-1", exit_code=3)
 
-    worker(record, "first").begin_executor(0)
-    record.own(Manifests(record.submission()).executor_pod(0))
-    kubelet.run_pod(kube, "executor0-task-1")
+    run_executor(kube, record)
     kube.intercept = end_when_watched
     assert adopt(record, tmp_path).exit_code == 3
     assert kube.count("create", "Pod") == 1
+
+
+def run_executor(kube, record):
+    worker(record, "first").begin_executor(0)
+    record.own(Manifests(record.submission()).executor_pod(0))
+    return kubelet.run_pod(kube, "executor0-task-1")
+
+
+def test_a_killed_executor_has_no_result_if_its_pod_then_shows_a_shutdown(kube, record, tmp_path):
+    def shut_down_when_watched(request):
+        if request[:2] == ("watch", "Pod"):
+            kube.patch("Pod", pod, {"status": {"phase": "Failed", "reason": "Terminated"}})
+
+    pod = run_executor(kube, record)
+    kubelet.set_containers(
+        kube, pod, {"terminated": {"exitCode": 137, "reason": "Error"}}, "Running"
+    )
+    kube.intercept = shut_down_when_watched
+    with pytest.raises(TesferryError, match="its node was lost"):
+        adopt(record, tmp_path)
+
+
+def test_an_executor_outlasts_the_workers_patience_with_the_api_server(
+    kube, record, tmp_path, monkeypatch
+):
+    def down_for_a_while(request):
+        if request.kind == "Pod" and kube.count("watch", "Pod") in (1, 2):
+            raise RefusedError(503, message="down")
+        if request[:2] == ("watch", "Pod"):
+            kubelet.end_pod(kube, pod)
+
+    pod = run_executor(kube, record)
+    monkeypatch.setattr(record.api, "_patience", 0)
+    kube.intercept = down_for_a_while
+    assert adopt(record, tmp_path).exit_code == 0
 
 
 def test_a_replacement_never_starts_an_executor_whose_pod_has_gone(kube, record, tmp_path):

@@ -87,6 +87,25 @@ def test_only_the_first_few_of_a_line_have_a_job_and_those_are_retried(kube, lin
         assert client.cancel("t6").state == State.CANCELED
 
 
+def test_a_passing_refusal_does_not_inherit_the_age_of_a_wait_for_quota(kube):
+    with planner() as client:
+        client.submit(task_of())
+        kubelet.refuse_pod(kube, "worker-task-1", FULL, seconds_ago=3600)
+        shows(client, "task-1", "exceeded quota")
+        (event,) = kube.objects("Event")
+        merged = {"message": "failed calling webhook", "lastTimestamp": timestamp()}
+        kube.patch("Event", event["metadata"]["name"], merged)
+        assert shows(client, "task-1", "the worker waits: FailedCreate").state == State.QUEUED
+
+
+def test_a_limit_range_that_forbids_requests_of_zero_is_given_its_remedy(kube):
+    with planner() as client:
+        client.submit(task_of())
+        refusal = "minimum cpu usage per Container is 10m, but request is 0"
+        kubelet.refuse_pod(kube, "worker-task-1", refusal)
+        assert "Kubernetes.Layout to split" in ending(client, "task-1")[1]
+
+
 @pytest.mark.parametrize("kind", ["ConfigMap", "Secret"])
 def test_a_quota_on_the_record_refuses_a_submit_for_now(kube, kind):
     kube.quota[kind] = 0

@@ -84,14 +84,15 @@ class ContainerRuntime(ABC):
         clock, since = pods.StartClock(self._record.head), datetime.now(UTC)
         stop, is_running = CancelToken(), False
         read_tails = partial(self._directory(step).tails_so_far, step)
+        follow = partial(self._api.follow, "Pod", pod_name, cancel=stop, outlasts_outages=True)
 
         def changes() -> Iterator[Object | None]:
             slow_from = time.monotonic() + _STARTING_WATCH_SECONDS
-            for pod in self._api.follow("Pod", pod_name, _STARTING_WATCH_SECONDS, stop):
+            for pod in follow(_STARTING_WATCH_SECONDS):
                 yield pod
                 if is_running and time.monotonic() > slow_from:
                     break
-            yield from self._api.follow("Pod", pod_name, _RUNNING_WATCH_SECONDS, stop, known=pod)
+            yield from follow(_RUNNING_WATCH_SECONDS, known=pod)
 
         with step.cancel.on_cancel(stop.cancel), ExitStack() as alarms:
             try:

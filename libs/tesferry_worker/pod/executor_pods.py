@@ -7,14 +7,16 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from tesferry import TesferryError
+from tesferry.v1.task_pb2 import ExecutorLog
 from tesferry_kube import names, pods
 from tesferry_kube.api import Object, QuotaError
 from tesferry_kube.manifests import launch_directory
 from tesferry_worker.pod.containers import ContainerRuntime
-from tesferry_worker.pod.launch import LaunchDirectory
+from tesferry_worker.pod.launch import LaunchDirectory, may_have_been_stopped
 from tesferry_worker.runtimes.interface import Step
 
 _LONGEST_QUOTA_PAUSE_SECONDS = 15
+_POD_ENDING_SECONDS = 30
 
 
 class SplitRuntime(ContainerRuntime):
@@ -71,6 +73,15 @@ class SplitRuntime(ContainerRuntime):
         except TesferryError as error:
             raise step.refusal(f"could not start: {error}") from None
         return ""
+
+    def _note_exit(self, step: Step, ended: Object, log: ExecutorLog) -> None:
+        """The kubelet tells of a shutdown or its own eviction only once the whole Pod has ended."""
+        if may_have_been_stopped(ended):
+            deadline = time.monotonic() + _POD_ENDING_SECONDS
+            for pod in self._api.follow("Pod", self._place(step)[0], 5, step.cancel):
+                if not pods.is_live(self._undisturbed(step, pod)) or time.monotonic() > deadline:
+                    break
+        super()._note_exit(step, ended, log)
 
     def _place(self, step: Step) -> tuple[str, str]:
         name = names.object_name(f"executor{step.index}", self._task.id)

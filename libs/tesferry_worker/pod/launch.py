@@ -22,6 +22,7 @@ from tesferry_worker.runtimes.interface import TAIL_BYTES, Step, Tail
 
 _LAUNCHER = Path(sysconfig.get_path("scripts"), "tesferry-launcher")
 _LAUNCHER_FAILED = 125
+_KILLED = 137
 _STREAMS = ("stdout", "stderr")
 _SIZE_BYTES = 8
 
@@ -113,6 +114,11 @@ def complaint(ended: Object) -> str:
     """From a container's final state: why the launcher itself failed, or "" if it did not."""
     message: str = ended.get("message", "") if ended["exitCode"] == _LAUNCHER_FAILED else ""
     return message.removeprefix("launcher: ") if message.startswith("launcher: ") else ""
+
+
+def may_have_been_stopped(ended: Object) -> bool:
+    """From a container's final state: whether that is how a stop by the kubelet would look."""
+    return ended["exitCode"] in (_LAUNCHER_FAILED, _KILLED) and ended.get("reason") != "OOMKilled"
 
 
 @contextmanager

@@ -133,10 +133,12 @@ static _Noreturn void become(char **strings, int in, int out, int error) {
 }
 
 // Passes a signal on, or reaps. Returns the command's exit code, or -1 while it runs.
-static int handle_signal(int signals, pid_t command) {
+static int handle_signal(int signals, pid_t command, int *is_stopped) {
     struct signalfd_siginfo received;
     checked(read(signals, &received, sizeof received), "signals");
     if (received.ssi_signo != SIGCHLD) kill(command, received.ssi_signo);
+    // A sender outside the container, as the kubelet's is, has no process id here.
+    *is_stopped |= received.ssi_code == SI_USER && !received.ssi_pid;
     int status;
     for (pid_t ended; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
         if (ended == command)
@@ -165,11 +167,11 @@ int main(void) {
 
     for (int each = 0; each < count; each++)
         awaited[1 + each] = (struct pollfd){outputs[each].pipe[0], POLLIN};
-    int code = -1;
+    int code = -1, is_stopped = 0;
     time_t deadline = 0;
     while (code < 0) {
         poll(awaited, 1 + count, lease < 0 ? -1 : LEASE_POLL_MS);
-        if (awaited[0].revents) code = handle_signal(awaited[0].fd, command);
+        if (awaited[0].revents) code = handle_signal(awaited[0].fd, command, &is_stopped);
         for (int each = 0; each < count; each++) pump(&outputs[each]);
         if (code >= 0 || lease < 0) continue;
         if (!deadline && has_lapsed(lease)) {
@@ -184,5 +186,6 @@ int main(void) {
     // A command that was stopped has no result, even if it exited with 0.
     errno = ECANCELED;
     checked(deadline ? -1 : 0, "the worker's lease has lapsed");
+    checked(is_stopped ? -1 : 0, "a signal came from outside the container");
     return code;
 }

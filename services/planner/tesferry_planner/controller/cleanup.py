@@ -71,7 +71,7 @@ def tidy(record: Record, view: LiveView) -> Cleanup:
 def delete_finished_worker(record: Record, view: LiveView) -> None:
     """For a task that awaits its bucket. Even a finished Pod holds its ephemeral volume."""
     workers = with_role(view.pods(record), "worker")
-    if workers and not any(map(pods.is_live, workers)):
+    if workers and all(map(_is_done, workers)):
         record.api.delete_all("Job", record.owned | {names.ROLE: "worker"})
 
 
@@ -84,6 +84,12 @@ def delete_orphaned_volumes(api: Api, heads: Cache[Record]) -> None:
             head = api.get("ConfigMap", name)
             if not head or head["metadata"]["uid"] != labels[names.OWNER]:
                 api.delete("PersistentVolume", volume["metadata"])
+
+
+def _is_done(worker: Object) -> bool:
+    """A container that a webhook added may keep the Pod running, with all that it has requested."""
+    ended = ["terminated" in state for state in pods.worker_states(worker)]
+    return not pods.is_live(worker) or (bool(ended) and all(ended))
 
 
 def _is_workspace_due(record: Record) -> bool:

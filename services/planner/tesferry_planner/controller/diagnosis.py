@@ -8,6 +8,11 @@ from tesferry_kube.api import Object
 from tesferry_kube.records import Record
 from tesferry_planner.controller.views import LiveView
 
+_ZERO_REQUESTS = (
+    ". In one Pod, each executor after the first requests 0. Drop that rule of the LimitRange, or "
+    "set Kubernetes.Layout to split"
+)
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -74,7 +79,8 @@ def _diagnose_pod(record: Record, pod: Object, clock: pods.StartClock) -> Diagno
 def _diagnose_refusal(record: Record, events: list[Object], clock: pods.StartClock) -> Diagnosis:
     cause = pods.cause(events[-1])
     if refusals.is_permanent(cause):
-        return Diagnosis(failure=f"could not start: {cause}")
+        is_zero = record.head.single_pod and "request is 0" in cause
+        return Diagnosis(failure=f"could not start: {cause}{_ZERO_REQUESTS if is_zero else ''}")
     is_quota = refusals.is_quota_wait(cause)
     for event in reversed(events):
         if refusals.is_quota_wait(event.get("message", "")) != is_quota:
@@ -83,7 +89,11 @@ def _diagnose_refusal(record: Record, events: list[Object], clock: pods.StartClo
     if is_quota:
         since = _queued_since(record, began)
         return queued(refusals.without_name(cause), clock, since, lacks_quota=True)
-    if pods.age(began) > record.head.start_timeout.ToTimedelta():
+    # Kubernetes merges similar events, so this one may have the first time of a wait for quota.
+    if record.head.waits_for_quota:
+        clock.left_quota_at = datetime.now(UTC)
+    refused_for = datetime.now(UTC) - max(_time(began), clock.left_quota_at)
+    if refused_for > record.head.start_timeout.ToTimedelta():
         return Diagnosis(failure=f"could not start: {cause}")
     return Diagnosis(reason=cause)
 

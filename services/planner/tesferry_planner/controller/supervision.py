@@ -37,7 +37,7 @@ def supervise(record: Record, view: LiveView, clock: pods.StartClock) -> Diagnos
     if diagnosis.failure and not view.is_live:
         return supervise(record, LiveView(), clock)
     conclude(record, diagnosis)
-    if record.head.single_pod and any(map(_is_lingering, workers)):
+    if any(map(_is_lingering, workers)):
         record.api.delete_all("Pod", record.owned | {names.ROLE: "worker"})
     return diagnosis
 
@@ -106,6 +106,8 @@ def _after_loss(
                 _note_suspension(record)
             cause = record.head.lost_worker.cause or (worker and pods.trouble(worker))
             return Diagnosis(failure=f"was lost: {cause or 'its Pod was deleted'}")
+    if head.single_pod and (stuck := next(filter(_is_stuck, with_role(found, "worker")), None)):
+        return Diagnosis(failure=f"was lost: {pods.trouble(stuck)}. Its node has not stopped it")
     if lost.cause and diagnosis.failure:
         return Diagnosis(failure=f"was lost: {lost.cause}. Then it {diagnosis.failure}")
     if lost.interruption == Interruption.INTERRUPTION_NODE_LOST:
@@ -128,6 +130,11 @@ def _note_suspension(record: Record) -> None:
         interruption=Interruption.INTERRUPTION_PREEMPTED,
     )
     record.update(lambda head: head.lost_worker.CopyFrom(lost))
+
+
+def _is_stuck(pod: Object) -> bool:
+    """A Job with a failure policy replaces no Pod before its node has said that it ended."""
+    return pods.is_abandoned(pod) and not pods.is_finished(pod)
 
 
 def _is_lingering(pod: Object) -> bool:
