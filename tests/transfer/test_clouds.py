@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+from email.utils import formatdate
 
 import pytest
 
@@ -166,7 +167,8 @@ def test_the_time_that_rclone_wrote_is_read(cloud, ferry, metadata, mtime_ns):
 
 
 def test_a_server_that_answers_200_to_anything_completes_nothing(cloud, proxy, ferry):
-    proxy.rule = lambda request: answer(200, {"Content-Type": "text/html"}, b"<html>Log in</html>")
+    headers = {"Content-Type": "text/html", "ETag": '"5f-abc"', "Last-Modified": formatdate(0)}
+    proxy.rule = lambda request: answer(200, headers, b"<html>Log in</html>")
     ferry.make({"/out/small": SMALL, "/out/large": LARGE})
 
     staging = ferry.stage({"url": cloud.url("f"), "path": "/in/f"})

@@ -139,12 +139,22 @@ def test_any_status_but_2xx_fails(ferry, server, status, reason, tries):
 
 
 @pytest.mark.parametrize(
-    ("status", "size", "expected"), [(206, 9, ["REJECTED"]), (200, 9, ["REJECTED"]), (200, 2, [])]
+    ("status", "part"), [(206, "0-1/9"), (200, "0-1/9"), (200, "4-5/*"), (200, "0-1/2")]
 )
-def test_a_part_that_was_not_asked_for_is_not_the_file(ferry, server, status, size, expected):
-    server.rule = lambda _: answer(status, {"Content-Range": f"bytes 0-1/{size}"}, b"ab")
+def test_a_part_that_was_not_asked_for_is_not_the_file(ferry, server, status, part):
+    server.rule = lambda _: answer(status, {"Content-Range": f"bytes {part}"}, b"ab")
 
-    assert reasons(fetch(ferry, f"{server.endpoint}/f")) == expected
+    assert reasons(fetch(ferry, f"{server.endpoint}/f")) == ["REJECTED"] * (part != "0-1/2")
+
+
+@pytest.mark.parametrize("status", [400, 416, 501])
+def test_a_download_starts_again_if_its_range_is_refused(ferry, store, proxy, status):
+    (store / "f").write_bytes(LARGE)
+    proxy.rule = first(truncate(MIB), answer(status))
+
+    fetch(ferry, f"{proxy.endpoint}/f").check()
+
+    assert staged(ferry) == {"f": LARGE}
 
 
 def test_an_upload_is_repeated_after_an_error_inside_a_200(ferry, store, proxy):

@@ -11,7 +11,7 @@ from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.response import Response
 
 _PREPARING_SECONDS = 30
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19})")
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19}|\*)")
 _DECOMPRESSED = (
     "the object is stored with Content-Encoding: gzip, and the server would only send it "
     "decompressed, so that is how it was staged."
@@ -89,8 +89,10 @@ def check_is_file(response: Response) -> None:
 
 
 def _is_part(response: Response) -> bool:
-    stated = _CONTENT_RANGE.fullmatch(response.header("content-range"))
-    return stated is not None and int(stated[2]) - int(stated[1]) + 1 < int(stated[3])
+    if not (stated := _CONTENT_RANGE.fullmatch(response.header("content-range"))):
+        return False
+    first, last, size = stated.groups()
+    return int(first) > 0 or (size != "*" and int(last) + 1 < int(size))
 
 
 def _is_decompressed(response: Response) -> bool:

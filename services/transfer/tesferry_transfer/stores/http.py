@@ -14,7 +14,7 @@ from tesferry_transfer.filesystem.file_info import FileInfo
 from tesferry_transfer.filesystem.source import CHUNK, Source
 from tesferry_transfer.stores import get_responses
 from tesferry_transfer.stores.addresses import Guard
-from tesferry_transfer.stores.base import Download, Page, Span, Store
+from tesferry_transfer.stores.base import Download, NoSpansError, Page, Span, Store
 from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.client import CallClient
 from tesferry_transfer.stores.curl.request import Origin, Request, Stream, https_ca_file
@@ -142,6 +142,8 @@ def _refusal(response: Response) -> StorageError:
         refusal = refusals.refusal(response)
         if refusal.code in refusals.CODES_OF_ANY_URL:
             return refusal
+    if response.status in (400, 501) and "range" in response.request_headers:
+        return NoSpansError(response.server)
     is_busy = response.header("retry-after")
     return response.error(remedy="" if is_busy else _REMEDIES.get(response.status, ""))
 

@@ -63,7 +63,8 @@ class AzureContainer(BlobStore):
     def describe(self, name: str) -> Blob:
         with self._connection.using() as container:
             found = container.get_blob_client(_sendable(name)).get_blob_properties()
-            self._check_etag(found.etag)
+            if not (found.etag and found.blob_type):  # A web page may have an ETag too.
+                raise self._connection.wrong_server()
             info = metadata.file_info(
                 found.size, found.etag, found.last_modified, found.metadata, _MODE
             )
