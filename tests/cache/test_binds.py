@@ -111,7 +111,7 @@ def test_inputs_that_are_bound_whole_are_there_whether_cached_or_not(rig, moto, 
 
         assert read_tree(staged.file("/in/d")) == {"a": A, "sub/small": b"small"}
         assert (staged.file("/in/d") / "empty").is_dir()
-        assert (staged.read(), read_tree(staged.workspace)) == (B, {})
+        assert (staged.read(), read_tree(staged.workspace)) == (B, {"in/f": b""})
     assert staged.use == ("bound" if files > 1 else "")
 
 
@@ -135,3 +135,19 @@ def test_an_output_that_links_to_a_bound_file_has_its_bytes_under_any_plan(rig, 
     client.publish(plan, staged.workspace).check()
 
     assert bucket.get("copy") == A
+
+
+@pytest.mark.parametrize("binding", ["CACHED_FILES", "WHOLE_INPUTS"])
+def test_a_link_to_a_bound_file_that_has_left_the_cache_is_not_published_empty(rig, moto, binding):
+    bucket = moto.new_bucket()
+    client = rig.start(config={"GenericS3": [bucket.entry()]}, **BIND)
+    staged = rig.stage(bucket.put("f", A), binding=binding)
+    (staged.workspace / "link").symlink_to("/in/f")
+    shutil.rmtree(rig.cache)
+    plan = StoragePlan(version=4, task_id="another")
+    plan.outputs.add(path="/link", url=bucket.url("copy"))
+
+    (failure,) = client.publish(plan, staged.workspace).failures
+
+    assert "a bound input was mounted" in failure.message
+    assert bucket.keys() == ["f"]

@@ -58,6 +58,22 @@ def test_a_full_workspace_fails_the_input_and_a_repeat_succeeds_once_there_is_ro
         assert ferry.files() == {"in/f": b"x" * 2 * MIB}
 
 
+@pytest.mark.parametrize("first_alone", [True, False])
+def test_a_cache_on_the_workspaces_disk_makes_way_for_inputs(minio, disk, first_alone):
+    bucket, files = minio.new_bucket(), {name: name.encode() * 300_000 for name in "abc"}
+    inputs = [{"path": f"/in/{name}", "url": bucket.put(name, files[name])} for name in files]
+    cache = {"Directory": str(disk / "cache"), "MaxGiB": 1, "MinFileMiB": 0.1}
+    config = {"GenericS3": [bucket.entry()], "Transfer": {"Cache": cache}}
+    with running_ferry(config, disk / "workspace") as ferry:
+        if first_alone:
+            ferry.stage(inputs[0]).check()
+            (ferry.workspace / "in/a").unlink()
+
+        ferry.stage(*inputs).check()
+
+        assert read_tree(ferry.workspace / "in") == files
+
+
 @pytest.mark.parametrize(
     ("option", "reason", "remedy"),
     [("size=1m", "NO_SPACE", "Free some space"), ("ro", "ACCESS_DENIED", "read-write")],

@@ -68,6 +68,31 @@ def test_a_bound_input_is_read_only_and_alone(tesferry, isolating, tmp_path):
     assert not (tmp_path / "kept/v/panel/names").exists()
 
 
+@pytest.mark.parametrize("name", ["panel", "panel/names"])
+def test_a_bound_input_that_moves_into_an_output_is_not_published_empty(
+    tesferry, isolating, moto, tmp_path, name
+):
+    bucket, reference = moto.new_bucket(), tmp_path / "reference"
+    (reference / "panel").mkdir(parents=True)
+    (reference / "panel/names").write_text("names")
+    route = {"Volume": "reference", "Stage": "bind"}
+    tesferry.config |= {
+        "GenericS3": [bucket.entry(MountedRead=route)],
+        "Kubernetes": storage(reference=reference),
+    }
+
+    ending = tesferry.run(
+        isolating,
+        shell("mv /v/ref /v/out/ref"),
+        inputs=[{"path": "/v/ref/input", "url": bucket.url(name)}],
+        outputs=[{"path": "/v/out", "url": bucket.url("out"), "type": "DIRECTORY"}],
+        volumes=["/v"],
+    )
+
+    assert (ending.task["state"], bucket.keys()) == ("SYSTEM_ERROR", [])
+    assert "a bound input was mounted" in ending.system_logs
+
+
 @pytest.mark.parametrize("link", ["data", "data/out"])
 def test_a_mount_that_became_a_link_is_not_followed(tesferry, isolating, tmp_path, link):
     (tmp_path / "outside/out").mkdir(parents=True)

@@ -1,5 +1,6 @@
 """Staging and publishing as plain Python, for the gRPC service and for `filer`."""
 
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -24,6 +25,7 @@ from tesferry.v1.transfer_pb2 import (
     StageSummary,
 )
 from tesferry_transfer import metrics
+from tesferry_transfer.filesystem.mount_points import create_mount_points
 from tesferry_transfer.filesystem.workspaces import Directories
 from tesferry_transfer.inputs.staging import Stager
 from tesferry_transfer.outputs.bucket_check import check_output_buckets
@@ -90,7 +92,7 @@ class TransferEngine:
         )
         with metrics.CALLS.labels("inputs").track_inprogress(), caching or nullcontext() as cache:
             stager = Stager(plan, workspace, stores, call, cache)
-            with closing(schedule.run(stager.jobs())) as reports:
+            with closing(schedule.run(stager.jobs(), then=stager.final_jobs())) as reports:
                 for report in reports:
                     yield StageInputsResponse(results=report.results, progress=report.progress)
             if not schedule.failures:
@@ -98,6 +100,10 @@ class TransferEngine:
             summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
             if cache:
                 cache.finish(summary)
+        if not schedule.failures and (plan.binds or summary.binds):
+            binds = {bind.path: bind.path in stager.bound_directories for bind in plan.binds}
+            binds |= {bind.path: os.path.isdir(bind.source) for bind in summary.binds}
+            create_mount_points(workspace, binds)
         log.info("inputs staged", files=schedule.files, failures=schedule.failures)
         yield StageInputsResponse(summary=summary, progress=schedule.progress())
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import structlog
 
@@ -158,6 +159,17 @@ class TaskCache:
                 self._saved.append(fetched.size)
                 counters.SAVED_BYTES.inc(fetched.size)
         return fetched
+
+    def is_on_disk_of(self, workspace: Root) -> bool:
+        device = self._access.attempt(lambda _: os.stat(self._config.directory).st_dev)
+        return device == os.fstat(workspace.fileno()).st_dev
+
+    def evict_idle_entries(self) -> None:
+        self._call.warnings.append(
+            "The workspace's disk was full, so the input cache on it dropped its idle entries. "
+            "Lower Transfer.Cache.MaxGiB."
+        )
+        self._access.attempt(partial(self._access.part.prune, 0))
 
     def finish(self, summary: StageSummary) -> None:
         """Add the hits to the summary, and the binds if every input was staged."""

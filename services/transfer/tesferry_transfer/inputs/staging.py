@@ -55,6 +55,8 @@ class Stager:
         self._cache = cache
         self._bound = {bind.path for bind in plan.binds}
         self._claims = Claims()
+        self._out_of_space: list[Job] = []
+        self.bound_directories: set[str] = set()
 
     def jobs(self) -> Iterator[Job]:
         for entry in self._plan.inputs:
@@ -62,14 +64,19 @@ class Stager:
             stage = self._stage_url if entry.url else self._stage_content
             yield Job(item, stage(entry, item))
 
+    def final_jobs(self) -> Iterator[Job]:
+        """Files that found the disk full get another try, once the cache has made way there."""
+        if self._out_of_space and self._cache:
+            self._cache.evict_idle_entries()
+            self._cache = None
+            yield from self._out_of_space
+
     def prepare_mounts(self) -> None:
         """Create what executors mount or expect, once the inputs have shown their kinds."""
         path = ""
         try:
             for path in self._plan.directories:
                 self._workspace.make_directory(path, DIRECTORY_MODE)
-            for path in self._bound:  # A link among the outputs may lead here.
-                self._workspace.make_directory(path.rpartition("/")[0], DIRECTORY_MODE)
             for path in self._plan.empty_files:
                 self._workspace.make_directory(path.rpartition("/")[0], DIRECTORY_MODE)
                 os.close(self._workspace.open(path, os.O_WRONLY | os.O_CREAT, FILE_MODE))
@@ -117,6 +124,15 @@ class Stager:
             info = self._call.retrier.run(item.route, store.stat, item.url)
             yield item.result(FILE, info.size or 0)
             return
+        try:
+            yield from self._copy_file(store, item)
+        except StorageError as error:
+            is_full = error.reason == Reason.REASON_NO_SPACE
+            if not (is_full and self._cache and self._cache.is_on_disk_of(self._workspace)):
+                raise
+            self._out_of_space.append(Job(item, self._copy_file(store, item)))
+
+    def _copy_file(self, store: Store, item: Item) -> Steps:
         with self._replacing(item.path) as temporary:
             download = self._fetch(store, item, temporary.fd)
             # Only now is it certain that this input is a file, and so claims its path.
@@ -141,6 +157,8 @@ class Stager:
         page = self._call.retrier.run(item.route, store.list, item.url, cursor)
         if not cursor:
             self._make_directory(item)
+            if item.route == ROUTE_BIND:
+                self.bound_directories.add(item.path)
             yield item.result(DIRECTORY)
         children = []
         for entry in page.entries:

@@ -13,6 +13,7 @@ from tesferry.v1.receipt_pb2 import Export
 from tesferry.v1.task_pb2 import FileType
 from tesferry.v1.transfer_pb2 import FileResult, Route
 from tesferry_transfer.filesystem.listed_names import check_found_path
+from tesferry_transfer.filesystem.mount_points import refuse_mount_point
 from tesferry_transfer.filesystem.source import Source
 from tesferry_transfer.scheduling.call import Call
 from tesferry_transfer.scheduling.jobs import Claims, Item, Job, Step, Steps, type_warning
@@ -109,7 +110,8 @@ class Publisher:
     def _publish_directory(self, item: Item, above: Ancestors) -> Steps:
         status = self._workspace.stat(item.path)
         above |= {(status.st_dev, status.st_ino)}
-        listing = self._workspace.list(item.path)
+        if not (listing := self._workspace.list(item.path)):
+            refuse_mount_point(status)
         steps = [self._step_for(item.child(name), kind, above) for name, kind in listing]
         yield from steps
         if all(isinstance(step, FileResult) and step.warning for step in steps):
@@ -170,6 +172,8 @@ class Publisher:
 
         def write() -> tuple[int, Export | None]:
             with Source(self._workspace, item.path, self._call.meter) as source:
+                if not source.size:
+                    refuse_mount_point(source.status)
                 return source.size, store.write(item.url, source)
 
         size, export = self._call.retrier.run(item.route, write)
