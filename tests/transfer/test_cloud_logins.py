@@ -174,6 +174,7 @@ def test_an_azure_key_rotates_through_the_keys_file(azurite, start, tmp_path, mo
 def test_azures_workload_identity_exchanges_the_pods_token(start, tmp_path, monkeypatch):
     def store(request):
         headers = {"ETag": '"1"', "Last-Modified": "Sun, 13 Sep 2020 12:26:40 GMT"}
+        headers["x-ms-blob-type"] = "BlockBlob"
         return needing_the_token(request) or answer(200, headers, b"1")
 
     forms, tls = [], trusted_tls(tmp_path, monkeypatch)

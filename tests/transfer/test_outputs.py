@@ -203,7 +203,7 @@ def test_a_link_to_a_bound_input_publishes_the_bytes_on_the_read_mount(start, la
     plan = ferry.client.plan(task, can_bind=True)
 
     staging = ferry.client.stage(plan, ferry.workspace).check()
-    assert ferry.files() == {}
+    assert ferry.files() == {"in/g": b""}  # Only its mount point.
     assert staging.types == {"/in/g": FileType.FILE, "/in/panel": FileType.DIRECTORY}
     for name, target in {"g": "/in/g", "d": "../in/panel", "x": "/in/panel/../private"}.items():
         (ferry.workspace / "o" / name).symlink_to(target)

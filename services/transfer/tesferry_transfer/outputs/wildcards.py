@@ -48,10 +48,16 @@ def name_matcher(component: str) -> re.Pattern[str]:
             pieces.append("")
         else:
             pieces[-1] += _STAR_OR_ESCAPE.sub(lambda match: match[1] or r"\*", token)
-    first, *rest = (fnmatch.translate(piece, flags=_FLAGS)[0][0][1:-2] for piece in pieces)
+    first, *rest = map(_unanchored, pieces)
     starred = [*(f"(?>.*?{piece})" for piece in rest[:-1]), *(f".*{last}" for last in rest[-1:])]
     undotted = "" if component.startswith((".", r"\.")) else r"(?!\.)"
     return re.compile("".join([undotted, first, *starred, r"\Z"]), re.DOTALL)
+
+
+def _unanchored(piece: str) -> str:
+    """wcmatch gives one group between two anchors, and its versions differ in the last."""
+    expression: str = fnmatch.translate(piece, flags=_FLAGS)[0][0]
+    return expression[1 : expression.rindex(")") + 1]
 
 
 class _Search:
