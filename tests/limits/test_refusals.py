@@ -15,6 +15,7 @@ from tesferry.v1.planner_pb2_grpc import PlannerStub
 from tesferry.v1.task_pb2 import Task
 from tests.limits.caps import capped
 from tests.support.fleet import running_fleet
+from tests.support.processes import wait_until
 from tests.support.services import task_of
 
 PROGRAM = capped(data=768 * MIB)
@@ -106,17 +107,16 @@ def test_a_call_past_the_limit_is_refused_until_another_ends():
         fleet.client(patience=0) as impatient,
         fleet.client() as patient,
     ):
-        held = [PlannerStub(channel).Plan(iter(requests.get, None)) for _ in range(3)]
+        held = [PlannerStub(channel).Plan(iter(requests.get, None)) for _ in range(4)]
         try:
-            # Calls on one connection are admitted in order, so the fourth is the one refused.
-            with pytest.raises(grpc.RpcError) as fourth:
-                list(PlannerStub(channel).Plan(iter([])))
-            assert fourth.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            # They may reach the server in any order.
+            (refused,) = wait_until(lambda: [call for call in held if call.done()])
+            assert refused.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             with pytest.raises(ServiceError, match="--max-calls") as refusal:
                 impatient.plan(task_of())
             assert refusal.value.retryable
 
-            held[0].cancel()
+            next(call for call in held if call is not refused).cancel()
 
             assert patient.plan(task_of()).task_id == "task-1"
         finally:
