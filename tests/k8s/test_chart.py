@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 from collections import Counter
 
@@ -69,8 +70,19 @@ class Release:
     def login(self):
         gateway = "exec", "-n", SERVICES, "deployment/tesferry-gateway", "--", "tesferry"
         key = self.cluster.kubectl(*gateway, "keys", "create", "ada", "--team=default").stdout
+        return Tes(f"http://{self.await_gateway()}:8000", key.strip())
+
+    def await_gateway(self):
+        """Its Service's address, which leads to a new Pod only a moment after that is ready."""
         address = self.named("services", "tesferry-gateway")["spec"]["clusterIP"]
-        return Tes(f"http://{address}:8000", key.strip())
+
+        def connects():
+            with socket.socket() as probe:
+                probe.settimeout(5)
+                return probe.connect_ex((address, 8000)) == 0
+
+        eventually(connects)
+        return address
 
     def named(self, plural, name, namespace=SERVICES):
         found = self.cluster.objects(plural, namespace=namespace)
@@ -92,6 +104,7 @@ class Release:
     def await_renewal(self, certificate):
         eventually(lambda: self.certificate != certificate)
         self.cluster.kubectl("rollout", "status", "deployments", "-n", SERVICES, "--timeout=3m")
+        self.await_gateway()
 
     def describe(self):
         for namespace in (SERVICES, TASKS):

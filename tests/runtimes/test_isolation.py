@@ -83,7 +83,7 @@ def test_a_bound_input_that_moves_into_an_output_is_not_published_empty(
 
     ending = tesferry.run(
         isolating,
-        shell("mv /v/ref /v/out/ref"),
+        shell("mkdir -p /v/out; mv /v/ref /v/out/ref"),
         inputs=[{"path": "/v/ref/input", "url": bucket.url(name)}],
         outputs=[{"path": "/v/out", "url": bucket.url("out"), "type": "DIRECTORY"}],
         volumes=["/v"],
