@@ -30,6 +30,7 @@ def test_faulted_tasks_end_truthfully_and_leak_nothing(moto, tmp_path):
 
 def test_the_detectors_notice_a_weaker_rule_and_planted_faults(moto, tmp_path):
     with running_rig(moto, tmp_path, seed=7, Verify="size") as rig:
+        rig.doomed_timeout = 60  # Longer than any stall, which would fail them for another cause.
         write_tree(rig.mount, {"t0/dir/a": b"half", "t0/.tesferry-stray": b""})
         tally = rig.round(3, 3)
         before = census(planner := rig.fleet["planner"])

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Self
 
+import tenacity
 from alembic import command
 from alembic.config import Config as AlembicConfig
 from alembic.util import CommandError
@@ -159,6 +160,12 @@ def _private_file(url: URL) -> Path:
     return path
 
 
+@tenacity.retry(  # Of several processes that turn a new file to WAL at once, SQLite fails some.
+    retry=tenacity.retry_if_exception_message(match="database is locked"),
+    wait=tenacity.wait_random(0.01, 0.1),
+    stop=tenacity.stop_after_delay(_WAIT_SECONDS),
+    reraise=True,
+)
 def _configure_sqlite(connection: sqlite3.Connection, record: object) -> None:
     connection.executescript(
         f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}; PRAGMA journal_mode = WAL;"
