@@ -70,9 +70,9 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
         sizes = trace.output_sizes[index] if index < len(trace.output_sizes) else OutputSizes()
         report["executors"][index]["run"] = _run(task.executors[index], run, sizes, raw_output)
     last_phase = trace.phases[-1].phase if trace.phases else None
-    if task.state == State.SYSTEM_ERROR and last_phase == Phase.PHASE_EXECUTING:
-        for executor in report["executors"][len(runs) :][:1]:
-            executor["may_have_run"] = True
+    was_cut_off = task.state == State.SYSTEM_ERROR and last_phase == Phase.PHASE_EXECUTING
+    if was_cut_off and len(runs) < len(task.executors):
+        report["executors"][len(runs)]["may_have_run"] = True
     return report
 
 

@@ -73,7 +73,7 @@ class CachedView(LiveView):
         name = _head_name(new or old or {})
         if old and not new and pods.interruption(old):
             self._deleted_pods.setdefault(name, []).append(old)
-        if old and not _is_finished(old) and (not new or _is_finished(new)):
+        if old and not pods.is_finished(old) and (not new or pods.is_finished(new)):
             self._on_pod_end()
         self._on_change(name)
 
@@ -102,7 +102,3 @@ def _owner(found: Object) -> str:
 
 def _head_name(found: Object) -> str:
     return f"task-{found['metadata']['labels'].get(names.TASK)}"
-
-
-def _is_finished(pod: Object) -> bool:
-    return pod["status"].get("phase") in ("Succeeded", "Failed")
