@@ -78,6 +78,15 @@ def test_a_mismatch_with_any_digest_is_fetched_again(source):
         assert (source.files(), staging.evidence) == ({"f": DATA}, {next(iter(headers)): 1})
 
 
+def test_a_file_outlasts_five_corrupt_downloads_in_a_row(source):
+    headers = OFFERS[0]
+    source.rule = in_turn(*[answer(200, headers, CORRUPT)] * 5, answer(200, headers, DATA))
+
+    source.fetch().check()
+
+    assert source.files() == {"f": DATA}
+
+
 def test_a_lasting_mismatch_fails_and_names_its_override(source):
     for headers in OFFERS:
         source.rule = in_turn(answer(200, headers, CORRUPT))

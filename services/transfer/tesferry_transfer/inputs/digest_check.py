@@ -13,7 +13,7 @@ from tesferry_transfer.stores.base import Download, Span, Store
 from tesferry_transfer.stores.checksums import Crc, ExpectedDigest, Hasher
 
 NO_EVIDENCE = "none"
-_MOST_DOWNLOADS = 4
+_MOST_DOWNLOADS = 6
 
 # What a piece has computed as its bytes arrived, by algorithm.
 Hashers = dict[str, Hasher]
