@@ -25,7 +25,7 @@ from tesferry.v1.transfer_pb2 import (
     StageSummary,
 )
 from tesferry_transfer import metrics
-from tesferry_transfer.filesystem.mount_points import create_mount_points
+from tesferry_transfer.filesystem.mount_points import create_mount_points, create_planned_paths
 from tesferry_transfer.filesystem.workspaces import Directories
 from tesferry_transfer.inputs.staging import Stager
 from tesferry_transfer.outputs.bucket_check import check_output_buckets
@@ -96,7 +96,7 @@ class TransferEngine:
                 for report in reports:
                     yield StageInputsResponse(results=report.results, progress=report.progress)
             if not schedule.failures:
-                stager.prepare_mounts()
+                create_planned_paths(workspace, plan)
             summary = StageSummary(file_count=schedule.files, failure_count=schedule.failures)
             if cache:
                 cache.finish(summary)

@@ -1,7 +1,7 @@
-"""The empty files and directories in a workspace on which bound inputs are mounted.
+"""The empty files and directories in a workspace that executors mount, or mount inputs on.
 
-One can end up in an output: an executor may move a directory above it, and a kept workspace may
-outlive its files in the cache. So each has a time that gives it away wherever it is.
+A bound input's can end up in an output: an executor may move a directory above it, and a kept
+workspace may outlive its files in the cache. So each has a time that gives it away wherever it is.
 """
 
 import os
@@ -10,19 +10,26 @@ from collections.abc import Mapping
 from tesferry.errors import StorageError, from_os_error
 from tesferry.files.rooted import Root
 from tesferry.v1.failure_pb2 import Reason
+from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry_transfer.filesystem.modes import DIRECTORY_MODE, FILE_MODE
 
 # In 1971, and in whole seconds, which every filesystem keeps.
 _MARK_NS = 43_210_987 * 10**9
+
+
+def create_planned_paths(workspace: Root, plan: StoragePlan) -> None:
+    """Create what executors mount or expect, once the inputs have shown their kinds."""
+    for path in plan.directories:
+        _create(workspace, path, is_directory=True)
+    for path in plan.empty_files:
+        _create(workspace, path, is_directory=False)
 
 
 def create_mount_points(workspace: Root, is_directory: Mapping[str, bool]) -> None:
     """`is_directory` has each bound input's path."""
     with Root(workspace.path, fd=os.dup(workspace.fileno())) as without_grafts:
         for path in is_directory:
-            try:
-                _create(without_grafts, path, is_directory[path])
-            except OSError as error:
-                raise from_os_error(error, path) from None
+            _create(without_grafts, path, is_directory=is_directory[path], mtime_ns=_MARK_NS)
 
 
 def refuse_mount_point(empty: os.stat_result) -> None:
@@ -35,9 +42,14 @@ def refuse_mount_point(empty: os.stat_result) -> None:
         )
 
 
-def _create(workspace: Root, path: str, is_directory: bool) -> None:
-    workspace.make_directory(path if is_directory else os.path.dirname(path), 0o777)
-    if not is_directory:
-        os.close(workspace.open(path, os.O_WRONLY | os.O_CREAT))
-    with workspace.locate(path, follow=False) as place:
-        os.utime(place.name, ns=(_MARK_NS, _MARK_NS), dir_fd=place.directory, follow_symlinks=False)
+def _create(workspace: Root, path: str, *, is_directory: bool, mtime_ns: int = 0) -> None:
+    try:
+        workspace.make_directory(path if is_directory else os.path.dirname(path), DIRECTORY_MODE)
+        if not is_directory:
+            os.close(workspace.open(path, os.O_WRONLY | os.O_CREAT, FILE_MODE))
+        if mtime_ns:
+            with workspace.locate(path, follow=False) as place:
+                times = (mtime_ns, mtime_ns)
+                os.utime(place.name, ns=times, dir_fd=place.directory, follow_symlinks=False)
+    except OSError as error:
+        raise from_os_error(error, path) from None

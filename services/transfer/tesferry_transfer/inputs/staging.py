@@ -1,11 +1,10 @@
 """Puts a plan's inputs in its workspace."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from tesferry.errors import StorageError, from_os_error
+from tesferry.errors import StorageError
 from tesferry.files.rooted import Root
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
@@ -14,6 +13,7 @@ from tesferry.v1.task_pb2 import DIRECTORY, FILE
 from tesferry.v1.transfer_pb2 import ROUTE_BIND, ROUTE_INLINE, ROUTE_MOUNT, FileResult
 from tesferry_transfer.filesystem.file_info import plausible_time
 from tesferry_transfer.filesystem.listed_names import check_found_path
+from tesferry_transfer.filesystem.modes import DIRECTORY_MODE, EXECUTABLE_MODE, FILE_MODE
 from tesferry_transfer.filesystem.source import write_at
 from tesferry_transfer.filesystem.temporary_files import TEMPORARY_PREFIX, TemporaryFile
 from tesferry_transfer.inputs.download import Downloader
@@ -25,11 +25,6 @@ from tesferry_transfer.stores.selection import Stores
 if TYPE_CHECKING:
     from tesferry_transfer.cache.cached_download import Hit
     from tesferry_transfer.cache.input_cache import TaskCache
-
-# Executors run as any UID, so everything in a workspace is open to all. The workspace's own
-# parent is what keeps other users out.
-FILE_MODE = 0o666
-DIRECTORY_MODE = EXECUTABLE_MODE = 0o777
 
 # A key that may not be listed or read can still exist as the other kind.
 _OTHER_KIND = (Reason.REASON_NOT_FOUND, Reason.REASON_WRONG_KIND, Reason.REASON_ACCESS_DENIED)
@@ -70,18 +65,6 @@ class Stager:
             self._cache.evict_idle_entries()
             self._cache = None
             yield from self._out_of_space
-
-    def prepare_mounts(self) -> None:
-        """Create what executors mount or expect, once the inputs have shown their kinds."""
-        path = ""
-        try:
-            for path in self._plan.directories:
-                self._workspace.make_directory(path, DIRECTORY_MODE)
-            for path in self._plan.empty_files:
-                self._workspace.make_directory(path.rpartition("/")[0], DIRECTORY_MODE)
-                os.close(self._workspace.open(path, os.O_WRONLY | os.O_CREAT, FILE_MODE))
-        except OSError as error:
-            raise from_os_error(error, path) from None
 
     def _stage_content(self, entry: PlannedInput, item: Item) -> Steps:
         item.route, content = ROUTE_INLINE, entry.content.encode()
