@@ -46,6 +46,7 @@ RESOURCES = {
     "PersistentVolume": _Resource("", "persistentvolumes", namespaced=False),
     "PersistentVolumeClaim": _Resource("", "persistentvolumeclaims"),
     "Pod": _Resource("", "pods"),
+    "ResourceQuota": _Resource("", "resourcequotas"),
     "Secret": _Resource("", "secrets"),
     "SelfSubjectAccessReview": _Resource(
         "authorization.k8s.io", "selfsubjectaccessreviews", namespaced=False

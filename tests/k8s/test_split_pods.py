@@ -1,7 +1,7 @@
 """What only the split layout has: executors that wait, and that outlive their worker."""
 
 from tesferry.v1.task_pb2 import State
-from tests.k8s.harness import eventually
+from tests.k8s.harness import TASKS, eventually, manifest
 from tests.k8s.lab import assert_complete, ending, local_config, shell, stdouts, task
 
 
@@ -29,6 +29,21 @@ def test_an_executor_waits_for_quota_and_so_does_its_workers_replacement(lab):
     ended = lab.finish("patient")
     assert_complete(ended)
     assert stdouts(ended) == ["ran\n"]
+
+
+def test_an_executor_that_fits_a_quota_only_without_its_worker_fails(lab):
+    def requesting(disk):
+        requests = {"ephemeral-storage": disk}
+        return [{"name": "main", "resources": {"requests": requests}}]
+
+    # So large that the tests beside this one never meet it.
+    quota = manifest("ResourceQuota", "disk", spec={"hard": {"requests.ephemeral-storage": "1Pi"}})
+    lab.cluster.apply(quota, namespace=TASKS)
+    document = local_config(ExecutorPodTemplate={"spec": {"containers": requesting("1Pi")}})
+    document["Kubernetes"]["WorkerPodTemplate"]["spec"]["containers"] = requesting("1Gi")
+    state, logs = ending(lab.run(task("crowded-out"), document))
+    lab.cluster.kubectl("delete", "resourcequota", "disk", "-n", TASKS)
+    assert (state, "beside its own worker" in logs) == ("SYSTEM_ERROR", True), logs
 
 
 def test_an_executor_waits_for_a_node_as_long_as_the_queue_timeout(lab):

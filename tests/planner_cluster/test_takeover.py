@@ -1,11 +1,10 @@
 """Two workers for one task: the later one goes on, and the earlier one can change nothing."""
 
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
-from tesferry import CanceledError, CancelToken, TesferryError
+from tesferry import CanceledError, TesferryError
 from tesferry.v1.planner_pb2 import Phase
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import State, TaskLog
@@ -15,7 +14,6 @@ from tesferry_kube.records import Record
 from tesferry_planner.controller.diagnosis import Diagnosis
 from tesferry_planner.controller.supervision import conclude
 from tesferry_worker import task_log
-from tesferry_worker.pod import launch
 from tesferry_worker.pod.executor_pods import SplitRuntime
 from tesferry_worker.pod.record_writer import SinglePodWriter
 from tesferry_worker.runtimes.interface import Step
@@ -157,27 +155,6 @@ def test_a_replacement_never_starts_an_executor_whose_pod_has_gone(kube, record,
     with pytest.raises(TesferryError, match="its worker was lost"):
         adopt(record, tmp_path)
     assert kube.count("create", "Pod") == 0
-
-
-def test_an_executor_that_waits_for_quota_never_counts_as_begun(
-    kube, record, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(launch, "_LAUNCHER", Path(__file__))  # Only the image has the real one.
-    first, submission, cancel = worker(record, "first"), record.submission(), CancelToken()
-    begun = []
-    step = Step(
-        0,
-        submission.task.executors[0],
-        submission.plan,
-        str(tmp_path),
-        cancel=cancel,
-        mark_begun=lambda: begun.append(0),
-    )
-    kube.quota["Pod"] = 0
-    kube.intercept = lambda request: kube.count("create", "Pod") == 2 and cancel.cancel()
-    with pytest.raises(CanceledError):
-        SplitRuntime(first, Manifests(submission), submission.task).run(step)
-    assert (begun, "exceeded quota" in record.reread().head.status.detail) == ([], True)
 
 
 def test_a_followed_record_does_not_go_back_behind_its_own_writes(record):

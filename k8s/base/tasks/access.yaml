@@ -19,6 +19,9 @@ rules:
     resources: [pods]
     verbs: [create, get, list, watch, deletecollection]
   - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [get]
+  - apiGroups: [""]
     resources: [secrets]
     verbs: [create, get, deletecollection, patch]
 ---

@@ -11,6 +11,7 @@ from tesferry.v1.task_pb2 import ExecutorLog
 from tesferry_kube import names, pods
 from tesferry_kube.api import Object, QuotaError
 from tesferry_kube.manifests import launch_directory
+from tesferry_kube.quotas import ExceededQuota
 from tesferry_worker.pod.containers import ContainerRuntime
 from tesferry_worker.pod.launch import LaunchDirectory, may_have_been_stopped
 from tesferry_worker.runtimes.interface import Step
@@ -44,6 +45,11 @@ class SplitRuntime(ContainerRuntime):
         manifest = self._manifests.executor_pod(step.index, step.plan)
         clock, since, pause = pods.StartClock(self._record.head), datetime.now(UTC), 1
         while refusal := self._quota_refusal(manifest) or self._create(step, manifest):
+            if self._never_fits_beside_worker(refusal):
+                raise step.refusal(
+                    "can never start, since the quota has no room for it beside its own worker: "
+                    f"{refusal}. Ask for less, raise the quota, or use the `single` layout."
+                )
             if clock.has_queued_too_long(since):
                 raise step.refusal(f"could not start in the time allowed: {refusal}.")
             self._writer.show_waiting(step, refusal, is_queued=True)
@@ -58,6 +64,16 @@ class SplitRuntime(ContainerRuntime):
             except QuotaError as full:
                 return str(full)
         return ""
+
+    def _never_fits_beside_worker(self, refusal: str) -> bool:
+        """A quota with scopes may not count the worker, so it is waited for."""
+        if not (exceeded := ExceededQuota.in_message(refusal)):
+            return False
+        with suppress(TesferryError):  # An older role does not let the worker read quotas.
+            if exceeded.never_fits(beside=self._api.get("Pod", self._writer.worker)):
+                quota = self._api.get("ResourceQuota", exceeded.name)
+                return bool(quota and not quota["spec"].keys() & {"scopes", "scopeSelector"})
+        return False
 
     def _create(self, step: Step, manifest: Object) -> str:
         """Create the executor's Pod, or return why a quota has no room for it yet."""

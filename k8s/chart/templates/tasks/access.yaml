@@ -4,6 +4,7 @@ worker:
   - {apiGroups: [""], resources: [configmaps], verbs: [get, watch, update]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [""], resources: [pods], verbs: [create, get, list, watch, deletecollection]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, get, patch, deletecollection]}
 # A Pod that has executors in it.
 task:
