@@ -82,8 +82,10 @@ class Controller:
         self._reconciler = Reconciler(section, self._view, self._queue.add)
         self._rechecks: dict[str, float] = {}
         self._endings = Endings()
-        # The version that a task was at before this controller last wrote to it, or deleted it.
+        # The version that a task was at before this controller last wrote to it.
         self._outdated: dict[str, int] = {}
+        # The UID of a record that it has deleted, until the cache has lost that too.
+        self._deleted: dict[str, str] = {}
         self._threads = [
             start_thread(cache.run, api, cache_pause(section), report_cache_failure, self._stop)
             for cache in self._view.caches
@@ -151,8 +153,11 @@ class Controller:
         deleted, cached = self._view.take_deleted_pods(name), self._feed.heads.get(name)
         if not cached:
             self._outdated.pop(name, None)
+            self._deleted.pop(name, None)
             self._endings.forget(name)
             self._reconciler.forget(name)
+            return
+        if self._deleted.get(name) == cached.uid:
             return
         if self._outdated.get(name) == cached.resource_version and not deleted:
             return  # The watch is about to bring the later one.
@@ -164,8 +169,9 @@ class Controller:
             except Exception as error:  # One damaged task must not stop the rest.
                 if getattr(error, "reason", None) != Reason.REASON_NOT_FOUND:
                     metrics.count_failure("a task was not reconciled", error)
-        is_deleted = record.head.status.phase == Phase.PHASE_RELEASING and not is_timed
-        if is_deleted or record.resource_version != cached.resource_version:
+        if record.head.status.phase == Phase.PHASE_RELEASING and not is_timed:
+            self._deleted[name] = cached.uid
+        elif record.resource_version != cached.resource_version:
             self._outdated[name] = cached.resource_version
         # Without the right to list Jobs, each look at a waiting task costs a request.
         if is_timed and (self._view.jobs.is_listed or record.has_ended):
