@@ -4,6 +4,7 @@ import base64
 import ctypes
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -75,6 +76,19 @@ class Cluster:
         ready = (HERE / "cluster/cluster", "exec", "kubectl", "get", "--raw=/readyz")
         eventually(lambda: pid.read_text() != killed)
         eventually(lambda: subprocess.run(ready, capture_output=True).returncode == 0)
+
+    def await_gateway(self, namespace):
+        """The URL of its Service, which leads to a new Pod only a moment after that is ready."""
+        path = f"/api/v1/namespaces/{namespace}/services/tesferry-gateway"
+        address = self.request("GET", path).json()["spec"]["clusterIP"]
+
+        def connects():
+            with socket.socket() as probe:
+                probe.settimeout(5)
+                return probe.connect_ex((address, 8000)) == 0
+
+        eventually(connects)
+        return f"http://{address}:8000"
 
     def limit_pods(self, name, count):
         """Allow that many Pods of the PriorityClass `name`. Returns a Pod template that has it."""

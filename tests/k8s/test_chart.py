@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 from collections import Counter
 
@@ -70,19 +69,7 @@ class Release:
     def login(self):
         gateway = "exec", "-n", SERVICES, "deployment/tesferry-gateway", "--", "tesferry"
         key = self.cluster.kubectl(*gateway, "keys", "create", "ada", "--team=default").stdout
-        return Tes(f"http://{self.await_gateway()}:8000", key.strip())
-
-    def await_gateway(self):
-        """Its Service's address, which leads to a new Pod only a moment after that is ready."""
-        address = self.named("services", "tesferry-gateway")["spec"]["clusterIP"]
-
-        def connects():
-            with socket.socket() as probe:
-                probe.settimeout(5)
-                return probe.connect_ex((address, 8000)) == 0
-
-        eventually(connects)
-        return address
+        return Tes(self.cluster.await_gateway(SERVICES), key.strip())
 
     def named(self, plural, name, namespace=SERVICES):
         found = self.cluster.objects(plural, namespace=namespace)
@@ -104,7 +91,7 @@ class Release:
     def await_renewal(self, certificate):
         eventually(lambda: self.certificate != certificate)
         self.cluster.kubectl("rollout", "status", "deployments", "-n", SERVICES, "--timeout=3m")
-        self.await_gateway()
+        self.cluster.await_gateway(SERVICES)
 
     def describe(self):
         for namespace in (SERVICES, TASKS):

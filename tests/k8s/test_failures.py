@@ -11,7 +11,7 @@ from tests.k8s.lab import assert_complete, ending, local_config, publishing, she
 
 SLEEP = shell("trap 'exit 0' TERM; echo started; touch /v/ready; sleep 1000 & wait")
 # Long enough for a worker to start on a busy machine.
-IMPATIENT = {"StartTimeout": "45s"}
+IMPATIENT = {"StartTimeout": "90s"}
 
 
 def worker_template(**spec):
@@ -97,10 +97,10 @@ def test_an_evicted_executor_fails_the_task_even_if_it_exits_with_zero(lab):
 
 def test_an_executor_that_the_kubelet_stops_fails_the_task_even_if_it_exits_with_zero(lab):
     """As at a node's shutdown, the Pod is not deleted, and shows the cause only after its end."""
-    name = start_sleeping(lab, "stopped")["metadata"]["name"]
+    name = start_sleeping(lab, "past-deadline")["metadata"]["name"]
     deadline = '--patch={"spec": {"activeDeadlineSeconds": 1}}'
     lab.cluster.kubectl("patch", "pod", name, "--namespace", TASKS, deadline)
-    state, logs = ending(lab.finish("stopped"))
+    state, logs = ending(lab.finish("past-deadline"))
     assert state == "SYSTEM_ERROR"
     assert "DeadlineExceeded" in logs
 

@@ -42,6 +42,7 @@ class Site:
         self.values.write_text(json.dumps(values))
         flags = "--install", "--create-namespace", "--wait", "--values", self.values
         self.cluster.run("helm", "upgrade", "tesferry", K8S / "chart", "-n", SERVICES, *flags)
+        self.gateway = self.cluster.await_gateway(SERVICES)
 
     def furnish(self, name):
         """What the operator puts in a namespace by hand, and a key."""
@@ -60,9 +61,7 @@ class Site:
             objects.append(manifest("Secret", "ftp-secret", stringData=login))
         self.cluster.apply(*objects, namespace=NAMESPACES[name])
         key = self.tesferry("gateway", "keys", "create", "ada", f"--team={name}").strip()
-        gateway = f"/api/v1/namespaces/{SERVICES}/services/tesferry-gateway"
-        address = self.cluster.request("GET", gateway).json()["spec"]["clusterIP"]
-        self.callers[name] = Tes(f"http://{address}:8000", key)
+        self.callers[name] = Tes(self.gateway, key)
 
     def tesferry(self, service, *arguments):
         command = "exec", "-n", SERVICES, f"deployment/tesferry-{service}", "--", "tesferry"

@@ -100,8 +100,7 @@ def test_a_replacement_that_is_tied_to_a_lost_node_does_not_queue_for_ever(kube,
         kubelet.disrupt(kube, pod, "DeletionByPodGC")
         eventually(lambda: Record.require(api, "task-1").head.lost_worker.pod)
         kube.delete("Pod", pod)
-        replacement = kubelet.create_pod(kube, "worker-task-1")
-        kubelet.leave_unscheduled(kube, replacement, "volume node affinity conflict")
+        kubelet.create_unscheduled_pod(kube, "worker-task-1", cause="volume node affinity conflict")
         shows(client, "task-1", "node affinity")
         Record.require(api, "task-1").update(lambda head: head.lost_worker.time.FromSeconds(1))
         assert "its node was lost" in ending(client, "task-1")[1]
@@ -203,7 +202,7 @@ def test_one_planner_leads_and_waiting_tasks_cost_it_no_requests(kube):
     with planner() as client, planner():
         for number in range(10):
             client.submit(task_of(id=f"t{number}"))
-            kubelet.leave_unscheduled(kube, kubelet.create_pod(kube, f"worker-t{number}"))
+            kubelet.create_unscheduled_pod(kube, f"worker-t{number}")
             shows(client, f"t{number}", "Unschedulable")
         # Both planners' watches of the records, and the leader's others, open on their own threads.
         watches = {"ConfigMap": 2, "Pod": 1, "Job": 1, "Event": 1}

@@ -143,7 +143,7 @@ def test_a_checkpoint_is_stored_though_records_fill_the_quota_on_secrets(kube, a
 
 
 def wait_for_node(kube):
-    kubelet.leave_unscheduled(kube, kubelet.create_pod(kube, "worker-task-1", seconds_ago=7200))
+    kubelet.create_unscheduled_pod(kube, "worker-task-1", seconds_ago=7200)
     return "Insufficient cpu"
 
 

@@ -5,7 +5,7 @@ import secrets
 from tests.support.kube import eventually, timestamp
 
 
-def create_pod(server, job_name, seconds_ago=0):
+def create_pod(server, job_name, seconds_ago=0, **status):
     """A Pending Pod of a Job, as soon as that exists. Returns the Pod's name."""
     job = eventually(lambda: server.get("Job", job_name))
     template, name = job["spec"]["template"], f"{job_name}-{secrets.token_hex(3)}"
@@ -14,7 +14,8 @@ def create_pod(server, job_name, seconds_ago=0):
         "creationTimestamp": timestamp(seconds_ago),
         "ownerReferences": [{"kind": "Job", "name": job_name, "uid": job["metadata"]["uid"]}],
     }
-    server.create({"kind": "Pod", "metadata": metadata, "spec": template["spec"]})
+    status = {"phase": "Pending"} | status
+    server.create({"kind": "Pod", "metadata": metadata, "spec": template["spec"], "status": status})
     return name
 
 
@@ -43,9 +44,10 @@ def condition(kind, status, seconds_ago=0, **fields):
     } | fields
 
 
-def leave_unscheduled(server, pod, message="0/2 nodes are available: 2 Insufficient cpu."):
+def create_unscheduled_pod(server, job_name, seconds_ago=0, cause="Insufficient cpu"):
+    message = f"0/2 nodes are available: 2 {cause}."
     unschedulable = condition("PodScheduled", False, reason="Unschedulable", message=message)
-    server.patch("Pod", pod, {"status": {"conditions": [unschedulable]}})
+    return create_pod(server, job_name, seconds_ago, conditions=[unschedulable])
 
 
 def set_containers(server, pod, state, phase, scheduled_seconds_ago=0):

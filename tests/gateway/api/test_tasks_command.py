@@ -8,7 +8,7 @@ from subprocess import PIPE
 import pytest
 
 from tests.support.commands import shell
-from tests.support.processes import BIN, background, free_port, installed, wait_until
+from tests.support.processes import BIN, background, installed, wait_until
 from tests.support.proxy import answer, fault_proxy
 
 
@@ -125,7 +125,7 @@ def test_a_task_that_waits_for_cores_says_so(serve):
     [
         ({"key": ""}, 1, "TESFERRY_KEY"),
         ({"url": "", "prefix": ""}, 2, "TESFERRY_SERVER"),
-        ({"url": f"http://127.0.0.1:{free_port()}"}, 1, "Connection refused"),
+        ({"url": "http://127.0.0.1:1"}, 1, "Connection refused"),
         ({}, 2, "executors[0].image: is missing"),
     ],
     ids=["no key", "no server", "nothing there", "bad task"],
