@@ -11,6 +11,8 @@ import yaml
 from tesferry import teams
 from tesferry.config import parse_config
 from tesferry.v1.config_pb2 import Config
+from tesferry.v1.task_pb2 import Executor, Task
+from tesferry_planner.controller.submissions import all_objects
 from tesferry_planner.planning.plan import check_config
 from tests.support.helm import CHART, RefusedError, render
 from tests.support.manual import REPOSITORY, blocks
@@ -18,6 +20,7 @@ from tests.support.manual import REPOSITORY, blocks
 pytestmark = pytest.mark.real
 
 CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+CLAIMED_WORKSPACE = {"volumeClaimTemplates": [{"metadata": {"name": "workspace"}, "spec": CLAIM}]}
 KEEP = {"helm.sh/resource-policy": "keep"}
 NODE_CACHE = {"Transfer": {"Cache": {"Directory": "/var/cache/tesferry", "MaxGiB": 100}}}
 OWN_KEYS = {"Kubernetes": {"Sidecar": {"KeysSecret": "own"}}}
@@ -168,7 +171,7 @@ def test_the_services_variables_and_volumes_stay_out_of_a_teams_namespace():
     [
         {"volumes": [{"name": "ref", "persistentVolumeClaim": {"claimName": "ref"}}]},
         {"volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": "scratch"}}]},
-        {"volumeClaimTemplates": [{"metadata": {"name": "workspace"}, "spec": CLAIM}]},
+        CLAIMED_WORKSPACE,
     ],
 )
 def test_there_is_one_workspace_whichever_volumes_are_given(storage):
@@ -243,6 +246,24 @@ def test_every_pod_has_the_image_the_pull_secrets_and_the_common_settings():
     for namespace in ("tesferry", "tesferry-tasks"):
         login = objects.file("tesferry-registry", ".dockerconfigjson", namespace)
         assert login == {"auths": {"example.org": {"auth": "bWU6cA=="}}}
+
+
+@pytest.mark.parametrize("template", ["WorkerPodTemplate", "ExecutorPodTemplate"])
+@pytest.mark.parametrize("layout", ["single", "split"])
+def test_a_templates_pull_secrets_are_joined_with_the_releases(template, layout):
+    own = {template: {"spec": {"imagePullSecrets": [{"name": "lab"}]}}}
+    config = {
+        "Kubernetes": own | {"Layout": layout, "Storage": CLAIMED_WORKSPACE},
+        "Teams": [{"Name": "a", "Kubernetes": own}],
+    }
+    loaded = config_of(render({"config": config, "imagePullSecrets": ["ours"]}))
+    task = Task(id="t", executors=[Executor(image="busybox", command=["true"])])
+    for each in teams.configs(loaded).values():
+        made = {each["kind"]: each for each in all_objects(task, each)}
+        assert ("Pod" in made) == (layout == "split")
+        worker = made["Job"]["spec"]["template"]
+        pod = worker if template == "WorkerPodTemplate" else made.get("Pod", worker)
+        assert {secret["name"] for secret in pod["spec"]["imagePullSecrets"]} == {"lab", "ours"}
 
 
 def test_each_service_scales_alone():

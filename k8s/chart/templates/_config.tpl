@@ -27,11 +27,15 @@
 {{- $_ := set $added "Sidecar" (dict "TransferClaim" "shared") -}}
 {{- $_ := merge $section (dict "SharedVolume" (dict "HostBasePath" $path "ContainerBasePath" $path)) -}}
 {{- end -}}
-{{- /* Workers have these from their service accounts. */ -}}
-{{- with include "tesferry.pullSecrets" $ | fromJsonArray -}}
-{{- $_ := set $added "ExecutorPodTemplate" (dict "spec" (dict "imagePullSecrets" .)) -}}
-{{- end -}}
 {{- with $added }}{{ $_ := merge $section (dict "Kubernetes" .) }}{{ end -}}
+{{- with $secrets := include "tesferry.pullSecrets" $ | fromJsonArray -}}
+{{- $_ := merge $section (dict "Kubernetes" (dict "ExecutorPodTemplate" (dict "spec" (dict "imagePullSecrets" $secrets)))) -}}
+{{- /* A worker has these from its service account, unless its template names any. */ -}}
+{{- range pick $section.Kubernetes "WorkerPodTemplate" "ExecutorPodTemplate" -}}
+{{- $spec := get (. | default dict) "spec" | default dict -}}
+{{- with $spec.imagePullSecrets }}{{ $_ := set $spec "imagePullSecrets" (concat . $secrets | uniq) }}{{ end -}}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 {{ toYaml $config }}
 {{- end }}
