@@ -94,6 +94,10 @@ def test_releases_of_any_name_have_valid_names_and_share_no_object():
         ({"config": NODE_CACHE}, "Set it to privileged"),
         ({"tasks": {"podSecurity": "restricted"}}, "RunAsUser"),
         ({"config": OWN_KEYS | {"Teams": [{"Name": "a", "GenericS3": [store("a")]}]}}, "verifier"),
+        *(
+            ({"config": {"Teams": [{"Name": name}]}}, "Rename the team")
+            for name in ("default", "Lab_A", "", "a" * 33)
+        ),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, words):

@@ -14,6 +14,11 @@
 {{- fail (printf "config.Kubernetes.%s: the chart sets this. Remove it." .) }}
 {{- end }}
 {{- end }}
+{{- range $index, $team := $config.Teams }}
+{{- if or (not (regexMatch "^[a-z0-9]([-a-z0-9]{0,30}[a-z0-9])?$" (.Name | default ""))) (eq .Name "default") }}
+{{- fail (printf "config.Teams[%d].Name: must be at most 32 lower-case letters, digits and inner hyphens, and not `default`. Rename the team." $index) }}
+{{- end }}
+{{- end }}
 
 {{- $taken := list .Release.Namespace }}{{ $teams := list }}
 {{- range include "tesferry.namespaces" . | fromJsonArray }}
