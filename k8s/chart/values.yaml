@@ -13,7 +13,7 @@ imagePullSecrets: []
 # `<namespace>-<release>-tasks` for any other.
 config:
   Kubernetes:
-    Layout: single
+    Layout: single # `split` needs a claim as the workspace.
     Storage:
       # An emptyDir, unless you give `volumes` or `volumeClaimTemplates` one of this name.
       WorkspaceVolume: workspace

@@ -21,6 +21,8 @@ pytestmark = pytest.mark.real
 
 CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 CLAIMED_WORKSPACE = {"volumeClaimTemplates": [{"metadata": {"name": "workspace"}, "spec": CLAIM}]}
+SPLIT = {"Layout": "split", "Storage": CLAIMED_WORKSPACE}
+POD_WORKSPACE = {"Storage": {"WorkspaceVolume": "w", "volumes": [{"name": "w", "emptyDir": {}}]}}
 KEEP = {"helm.sh/resource-policy": "keep"}
 NODE_CACHE = {"Transfer": {"Cache": {"Directory": "/var/cache/tesferry", "MaxGiB": 100}}}
 OWN_KEYS = {"Kubernetes": {"Sidecar": {"KeysSecret": "own"}}}
@@ -97,6 +99,16 @@ def test_releases_of_any_name_have_valid_names_and_share_no_object():
         *(
             ({"config": {"Teams": [{"Name": name}]}}, "Rename the team")
             for name in ("default", "Lab_A", "", "a" * 33)
+        ),
+        ({"config": {"Kubernetes": {"Layout": "split"}}}, "needs a claim as the workspace"),
+        (
+            {
+                "config": {
+                    "Kubernetes": SPLIT,
+                    "Teams": [{"Name": "a", "Kubernetes": POD_WORKSPACE}],
+                }
+            },
+            r"Teams\[a\].Kubernetes.Storage",
         ),
     ],
 )

@@ -19,6 +19,18 @@
 {{- fail (printf "config.Teams[%d].Name: must be at most 32 lower-case letters, digits and inner hyphens, and not `default`. Rename the team." $index) }}
 {{- end }}
 {{- end }}
+{{- $served := include "tesferry.config" . | fromYaml }}
+{{- if ne ($served.Kubernetes.Layout | default "split") "single" }}
+{{- range $section := prepend ($served.Teams | default list) $served }}
+{{- $storage := get (.Kubernetes | default dict) "Storage" | default dict }}
+{{- range $storage.volumes }}
+{{- if and (eq .name $storage.WorkspaceVolume) (or (hasKey . "emptyDir") (hasKey . "ephemeral")) }}
+{{- $key := empty $section.Name | ternary "config" (printf "config.Teams[%s]" $section.Name) }}
+{{- fail (printf "config.Kubernetes.Layout: `split` needs a claim as the workspace, and %q goes with one Pod. Give a claim of that name in `volumes` or `volumeClaimTemplates` of %s.Kubernetes.Storage, or use `single`." .name $key) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 
 {{- $taken := list .Release.Namespace }}{{ $teams := list }}
 {{- range include "tesferry.namespaces" . | fromJsonArray }}
