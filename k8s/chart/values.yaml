@@ -26,7 +26,8 @@ tasks:
   serviceAccountAnnotations: {} # Such as a cloud role.
   # `split` workers need this for a role that comes from a link-local address, as on GKE.
   workersReachMetadata: true
-  quota: {} # A ResourceQuota's `hard`. Tasks that do not fit wait.
+  # A ResourceQuota's `hard`, without `limits.cpu` or `limits.memory`. Tasks that do not fit wait.
+  quota: {}
   # Makes the claim `shared`, for `file:` URLs below `path`. Cromwell and Sprocket need it.
   sharedVolume:
     size: "" # Empty makes no claim.

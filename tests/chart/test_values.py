@@ -110,6 +110,11 @@ def test_releases_of_any_name_have_valid_names_and_share_no_object():
             },
             r"Teams\[a\].Kubernetes.Storage",
         ),
+        ({"tasks": {"quota": {"limits.memory": "1Ti"}}}, "Use requests.memory"),
+        (
+            {"config": {"Teams": [{"Name": "a"}]}, "teams": {"a": {"quota": {"limits.cpu": 9}}}},
+            "teams.a.quota: limits.cpu",
+        ),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, words):

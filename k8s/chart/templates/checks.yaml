@@ -50,6 +50,9 @@
 {{- if and (eq .podSecurity "restricted") (not (dig "Kubernetes" "RunAsUser" 0 $config)) }}
 {{- fail (printf "%s.podSecurity: \"restricted\" refuses images that run as root. Set config.Kubernetes.RunAsUser, such as to 65532." $key) }}
 {{- end }}
+{{- range keys (pick (.quota | default dict) "limits.cpu" "limits.memory") }}
+{{- fail (printf "%s.quota: %s refuses every Pod without such a limit, and workers have none. Use %s, or make a ResourceQuota of your own and a LimitRange with a `default`." $key . (replace "limits" "requests" .)) }}
+{{- end }}
 {{- if and (include "tesferry.keys" .section | fromJson) (dig "Kubernetes" "Sidecar" "KeysSecret" "" .section) }}
 {{- fail (printf "%s.Kubernetes.Sidecar.KeysSecret: it names a Secret of keys, and a store's entry has keys too. Remove one of the two." $section) }}
 {{- end }}
