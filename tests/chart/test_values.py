@@ -115,6 +115,7 @@ def test_releases_of_any_name_have_valid_names_and_share_no_object():
             {"config": {"Teams": [{"Name": "a"}]}, "teams": {"a": {"quota": {"limits.cpu": 9}}}},
             "teams.a.quota: limits.cpu",
         ),
+        ({"config": {"Teams": [{"Name": "a"} | OWN_KEYS]}}, "has them under Teams"),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, words):
@@ -171,6 +172,12 @@ def test_each_teams_namespace_gets_its_own_keys_and_role_and_no_certificate():
             "workers-reach-no-metadata-service",
         ]
     assert [each["metadata"]["namespace"] for each in objects.of("ResourceQuota")] == ["own"]
+
+
+def test_a_team_may_have_its_own_keys_secret_if_the_services_have_one():
+    objects = render({"config": OWN_KEYS | {"Teams": [{"Name": "a"} | OWN_KEYS]}})
+    verifier = objects.named("Deployment", "tesferry-verifier")["spec"]["template"]["spec"]
+    assert verifier["volumes"][0]["secret"]["secretName"] == "own"
 
 
 def test_the_services_variables_and_volumes_stay_out_of_a_teams_namespace():

@@ -59,6 +59,9 @@
 {{- if and (include "tesferry.keys" .section | fromJson) (dig "Kubernetes" "Sidecar" "KeysSecret" "" $config) }}
 {{- fail (printf "config.Kubernetes.Sidecar.KeysSecret: the verifier reads only that Secret, so it would miss the keys in %s. Move them to the Secret's Teams, or remove KeysSecret." $section) }}
 {{- end }}
+{{- if and (dig "Kubernetes" "Sidecar" "KeysSecret" "" .section) (not (dig "Kubernetes" "Sidecar" "KeysSecret" "" $config)) }}
+{{- fail (printf "%s.Kubernetes.Sidecar.KeysSecret: the verifier cannot read a Secret in a team's namespace. Give the keys in the team's entries instead, or also set config.Kubernetes.Sidecar.KeysSecret to a Secret that has them under Teams." $section) }}
+{{- end }}
 {{- end }}
 {{- range keys .Values.teams }}
 {{- if not (has . $teams) }}
