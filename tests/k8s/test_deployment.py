@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import trustme
 from tesferry import Client, Credentials, ServiceError
 from tests.k8s.harness import K8S, address_of, eventually, manifest
 from tests.k8s.lab import Lab, assert_complete, shell, task
+from tests.support.manual import page
 from tests.support.processes import installed
 
 
@@ -34,6 +36,16 @@ def test_the_base_applies_to_an_empty_cluster_without_warnings_and_runs_a_task(c
     eventually(lambda: not cluster.objects("pods", namespace="tesferry-tasks"))
     assert_complete(ended)
     assert ended.logs[0].logs[0].stdout == "0\n"
+
+
+def test_the_pages_doctor_command_passes_in_a_planners_pod(cluster):
+    cluster.deploy(".")
+    (block,) = page("kustomize").blocks("sh")
+    (command,) = (line for line in block.text.replace("\\\n", "").splitlines() if "doctor" in line)
+    report = cluster.kubectl(*shlex.split(command)[1:]).stdout
+    eventually(lambda: not cluster.objects("pods", namespace="tesferry-tasks"))
+    assert "ok    task" in report
+    assert "0 warned, 0 failed, 0 not checked" in report
 
 
 @pytest.mark.parametrize("service", ["planner", "transfer", "verifier"])

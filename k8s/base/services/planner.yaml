@@ -27,6 +27,10 @@ spec:
                   fieldPath: metadata.annotations['worker-image']
           resources:
             requests: {cpu: 100m, memory: 256Mi}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}} # For the socket of `doctor --run-task`.
 ---
 apiVersion: v1
 kind: Service

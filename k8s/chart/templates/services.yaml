@@ -9,7 +9,10 @@ spec:
   {{- end }}
   {{- include "tesferry.spread" $ | nindent 2 }}
   volumes:
-    {{- if $reachesStores }}{{ include "tesferry.storeVolumes" $ | nindent 4 }}{{ end }}
+    {{- if $reachesStores }}{{ include "tesferry.storeVolumes" $ | nindent 4 }}
+    {{- else }}
+    - {name: tmp, emptyDir: {}} # For the socket of `doctor --run-task`.
+    {{- end }}
     - {{ include "tesferry.configVolume" $ }}
     - {{- include "tesferry.tlsVolume" (print $name "-server-tls") | nindent 6 }}
 container:
@@ -40,7 +43,10 @@ container:
   livenessProbe: {grpc: {port: 7080}, periodSeconds: 20, timeoutSeconds: 10}
   resources: {{ toJson (get $.Values $service).resources }}
   volumeMounts:
-    {{- if $reachesStores }}{{ include "tesferry.storeMounts" $ | nindent 4 }}{{ end }}
+    {{- if $reachesStores }}{{ include "tesferry.storeMounts" $ | nindent 4 }}
+    {{- else }}
+    - {name: tmp, mountPath: /tmp}
+    {{- end }}
     - {name: config, mountPath: /etc/tesferry/config}
     - {name: tls, mountPath: /etc/tesferry/tls}
 {{- end }}
