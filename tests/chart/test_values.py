@@ -298,8 +298,16 @@ def test_each_service_scales_alone():
     gateway = {"replicas": 2, "maxReplicas": 4, "database": {"secret": "db"}}
     objects = render({"planner": {"replicas": 12}, "gateway": gateway})
     replicas = {e["metadata"]["name"]: e["spec"].get("replicas") for e in objects.of("Deployment")}
-    assert replicas == {"tesferry-planner": 12, "tesferry-gateway": None, "tesferry-verifier": None}
-    assert objects.names("HorizontalPodAutoscaler") == ["tesferry-gateway", "tesferry-verifier"]
+    bounds = {
+        each["metadata"]["name"]: (each["spec"]["minReplicas"], each["spec"]["maxReplicas"])
+        for each in objects.of("HorizontalPodAutoscaler")
+    }
+    assert bounds == {
+        "tesferry-planner": (12, 12),
+        "tesferry-gateway": (2, 4),
+        "tesferry-verifier": (2, 20),
+    }
+    assert replicas == dict.fromkeys(bounds)
 
 
 def test_the_ingress_serves_the_gateway_by_tls():

@@ -225,6 +225,11 @@ def test_a_scatter_under_a_quota_outlives_the_leading_gateway(cluster, release, 
     assert sorted(restarts) == [0, 1]
 
 
+def test_an_autoscaled_service_can_be_given_a_fixed_number_of_replicas(cluster, release):
+    release.upgrade({"verifier": {"replicas": 1, "maxReplicas": 1}})
+    eventually(lambda: len(cluster.objects("pods", "tesferry/service=verifier", SERVICES)) == 1)
+
+
 def test_an_uninstall_leaves_the_data_and_no_key_or_right(cluster, release):
     release.helm("uninstall", "--wait")
     kinds = "deployments,cronjobs,jobs,services,secrets,configmaps,pvc,roles,clusterroles"

@@ -1,7 +1,11 @@
 {{- range $service := list "gateway" "planner" "transfer" "verifier" }}
 {{- $values := get $.Values $service }}{{ $this := list $ $service }}
 {{- if and $values.replicas (dig "enabled" true $values) }}
-{{- if include "tesferry.isAutoscaled" $values }}
+{{- /*
+Once an autoscaler has set `replicas`, Helm's server-side apply may not. So one sets a fixed number
+too, for which it needs no metrics. But a gateway on SQLite must be alone from its start.
+*/}}
+{{- if or (ne $service "gateway") (include "tesferry.isAutoscaled" $values) }}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -9,7 +13,7 @@ metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "tesferry.name" $ }}-{{ $service }}}
   minReplicas: {{ $values.replicas }}
-  maxReplicas: {{ $values.maxReplicas }}
+  maxReplicas: {{ max $values.replicas $values.maxReplicas }}
   metrics:
     - type: Resource
       resource:

@@ -65,9 +65,6 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "tesferry.metadata" $this | nindent 2 }}
 spec:
-  {{- if not (include "tesferry.isAutoscaled" $values) }}
-  replicas: {{ $values.replicas }}
-  {{- end }}
   selector:
     matchLabels: {{- include "tesferry.selector" $this | nindent 6 }}
   template:
