@@ -225,6 +225,12 @@ def test_a_scatter_under_a_quota_outlives_the_leading_gateway(cluster, release, 
     assert sorted(restarts) == [0, 1]
 
 
+def test_a_rollback_goes_from_postgresql_to_sqlite(release):
+    release.helm("rollback", "--wait")
+    eventually(lambda: len(release.gateways) == 1)
+    assert release.login().list(state="COMPLETE")["tasks"]  # Those from before the upgrade.
+
+
 def test_an_autoscaled_service_can_be_given_a_fixed_number_of_replicas(cluster, release):
     release.upgrade({"verifier": {"replicas": 1, "maxReplicas": 1}})
     eventually(lambda: len(cluster.objects("pods", "tesferry/service=verifier", SERVICES)) == 1)

@@ -64,8 +64,12 @@ spec:
   {{- if not (include "tesferry.isAutoscaled" .) }}
   replicas: {{ .replicas }}
   {{- end }}
-  # A SQLite file cannot be shared between nodes.
-  strategy: {type: {{ empty .database.secret | ternary "Recreate" "RollingUpdate" }}}
+  {{- if .database.secret }}
+  # The defaults are spelled out, so that Helm owns them and can remove them for `Recreate`.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 25%, maxUnavailable: 25%}}
+  {{- else }}
+  strategy: {type: Recreate} # A SQLite file cannot be shared between nodes.
+  {{- end }}
   selector:
     matchLabels: {{- include "tesferry.selector" $this | nindent 6 }}
   template:

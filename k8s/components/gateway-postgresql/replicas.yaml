@@ -5,7 +5,7 @@ metadata:
   namespace: tesferry
 spec:
   replicas: 2
-  strategy: {type: RollingUpdate}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 25%, maxUnavailable: 25%}}
   template:
     spec:
       topologySpreadConstraints:
