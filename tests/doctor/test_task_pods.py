@@ -43,7 +43,7 @@ def add_secret(server, name, files):
 def test_a_cluster_that_can_run_a_task_passes_and_gets_no_object(server):
     found = check()
     assert (failed(found), found["admission"].status) == ([], "ok")
-    assert server.objects("Pod") + server.objects("Job") == []
+    assert not any(map(server.objects, ("Pod", "Job", "ConfigMap", "Secret")))
 
 
 def test_a_role_without_the_controllers_rights_is_warned_of(server):
@@ -109,3 +109,9 @@ def test_each_refusal_of_a_pod_has_its_remedy(server, refusal, status, remedy):
     server.fail(403, "create", "Pod", message=refusal)
     found = check()["admission"]
     assert (found.status, remedy in found.remedy) == (status, True)
+
+
+@pytest.mark.parametrize("kind", ["ConfigMap", "Secret"])
+def test_a_quota_must_have_room_for_a_tasks_record(server, kind):
+    server.quota = {kind: 0}
+    assert failed(check()) == ["admission"]
