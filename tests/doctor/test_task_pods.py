@@ -20,11 +20,19 @@ def server(tmp_path):
         yield server
 
 
-def check(volume=None, stores=(), **kubernetes):
+def check(volume=None, stores=(), config=None, **kubernetes):
     volumes = [{"name": "work"} | (volume or {"emptyDir": {}})]
     section = {"JobsNamespace": "tasks", "WorkerImage": "tesferry", "Layout": "single"}
     section |= {"Storage": {"WorkspaceVolume": "work", "volumes": volumes}} | kubernetes
-    return examine({"Kubernetes": section, "GenericS3": list(stores)}, parts=["cluster"])
+    document = {"Kubernetes": section, "GenericS3": list(stores)} | (config or {})
+    return examine(document, parts=["cluster"])
+
+
+def add_workspace_claim(server):
+    """Returns the volume of a claim that the split layout can use."""
+    spec = claim_spec(volumeName="bound")
+    server.create({"kind": "PersistentVolumeClaim", "metadata": {"name": "own"}, "spec": spec})
+    return {"persistentVolumeClaim": {"claimName": "own"}}
 
 
 def claim_spec(**spec):
@@ -81,13 +89,54 @@ def test_a_store_needs_keys_for_its_own_endpoint_and_bucket(server):
     assert failed(check(stores=[STORE, other])) == []
 
 
+@pytest.mark.parametrize(
+    ("variable", "layout", "team", "status", "remedy"),
+    [
+        ("AWS_ROLE_ARN", "single", "", "ok", ""),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "single", "", "FAIL", "Layout to split"),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "split", "", "ok", ""),
+        ("NO_ROLE", "split", "", "warn", "add the keys"),
+        ("NO_ROLE", "split", "a", "FAIL", "add the keys"),
+    ],
+)
+def test_a_role_counts_only_where_the_sidecar_can_reach_it(
+    server, variable, layout, team, status, remedy
+):
+    sidecar = {"name": "transfer", "env": [{"name": variable, "value": "given"}]}
+    template = {"spec": {"initContainers": [sidecar]}}
+    volume, config = add_workspace_claim(server), {"ServesTeam": team}
+    found = check(volume, [STORE], config, Layout=layout, WorkerPodTemplate=template)["keys"]
+    assert (found.status, remedy in found.remedy) == (status, True)
+
+
+def test_a_role_is_not_missed_in_a_pod_that_was_not_admitted(server):
+    server.fail(403, "create", "Pod", message=quota_message("Pod", "p", 10, 10))
+    found = check(stores=[STORE])
+    assert (failed(found), found["keys"].status) == ([], "skip")
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry", "key"),
+    [("GCS", STORE, "Credentials"), ("AzureBlob", {"Account": "lab", "Container": "lab"}, "Key")],
+)
+def test_the_other_stores_need_their_keys_too(server, kind, entry, key):
+    assert failed(check(config={kind: [entry]})) == ["keys"]
+    assert failed(check(config={kind: [entry | {"Anonymous": True}]})) == []
+    add_secret(
+        server, "tesferry-keys", {"config.yaml": json.dumps({kind: [entry | {key: "a2V5"}]})}
+    )
+    assert check(config={kind: [entry]})["keys"].status == "ok"
+
+
+def test_gkes_workload_identity_needs_the_split_layout(server):
+    config = {"GCS": [{"Bucket": "lab", "WorkloadIdentity": True}]}
+    assert "Layout to split" in check(config=config)["keys"].remedy
+    assert "keys" not in check(add_workspace_claim(server), config=config, Layout="split")
+
+
 def test_a_secret_that_a_pod_cannot_start_without_must_exist(server):
     assert '"netrc"' in check(Sidecar={"NetrcSecret": "netrc"})["Secrets"].text
-    server.create(
-        {"kind": "PersistentVolumeClaim", "metadata": {"name": "own"}}
-        | {"spec": claim_spec(volumeName="bound")}
-    )
-    split = {"volume": {"persistentVolumeClaim": {"claimName": "own"}}, "Layout": "split"}
+    split = {"volume": add_workspace_claim(server), "Layout": "split"}
     assert '"tesferry-client-tls"' in check(**split)["Secrets"].text
     pem = issue(["planner"], timedelta(minutes=1), None)["client.crt"].decode()
     add_secret(server, "tesferry-client-tls", {"tls.crt": pem})

@@ -59,7 +59,7 @@ def test_doctor_finds_the_rules_that_would_refuse_a_task(lab):
     report = findings("doctor-strict", level="restricted", volume=volume)
     assert re.search("FAIL  admission .*violates PodSecurity", report), report
     assert re.search('FAIL  StorageClass .*"never-made"', report), report
-    assert re.search('FAIL  keys .*"tesferry-keys"', report), report
+    assert re.search('skip  keys .*"tesferry-keys"', report), report
     for name, hard in (("doctor-closed", {"pods": 0}), ("doctor-limits", {"limits.cpu": 4})):
         report = findings(name, manifest("ResourceQuota", "rule", spec={"hard": hard}))
         assert re.search("FAIL  admission .*quota: rule", report), report

@@ -25,7 +25,8 @@ _TASK_ID = "tesferry-doctor"
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _HAS_NO_ROOM_AT_ALL = re.compile(r"limited: (\S+,)?[^,=\s]+=0(,|\b(?!\.))")
 # What EKS adds to a container that has a role.
-_ROLE_VARIABLES = {"AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_FULL_URI"}
+_ROLE_VARIABLE = "AWS_ROLE_ARN"
+_POD_IDENTITY_VARIABLE = "AWS_CONTAINER_CREDENTIALS_FULL_URI"
 _RULE_REMEDIES = {
     "violates PodSecurity": "Lower the namespace's pod-security.kubernetes.io/enforce label. Or, "
     "for `restricted` set Kubernetes.RunAsUser, and for a hostPath set Transfer.Cache.Claim.",
@@ -51,6 +52,7 @@ class TaskPods:
         worker = {"apiVersion": "v1", "kind": "Pod"} | self._job["spec"]["template"]
         worker["metadata"] = worker["metadata"] | {"name": self._job["metadata"]["name"]}
         self._pods = [worker] if manifests.is_single else [worker, manifests.executor_pod(0)]
+        self._is_single, self._pods_were_admitted = manifests.is_single, False
 
     def check(self) -> None:
         with self._checking("admission"):
@@ -75,6 +77,7 @@ class TaskPods:
             for manifest in (*self._storage, self._job):
                 self._api.dry_run(manifest)
             self._pods = [self._api.dry_run(pod) for pod in self._pods]
+            self._pods_were_admitted = True
             for manifest in self._record:
                 self._api.dry_run(manifest)
         except QuotaError as error:
@@ -147,33 +150,63 @@ class TaskPods:
             self._section.ok("Secrets", "those that a task's Pods need exist.")
 
     def _check_keys(self) -> None:
-        entries = [
-            copy(each) for each in self._config.generic_s3 if not (each.disabled or each.anonymous)
+        config, name = self._config, self._config.kubernetes.sidecar.keys_secret or KEYS_SECRET
+        s3 = [each for each in config.generic_s3 if not (each.disabled or each.anonymous)]
+        gcs = [
+            each
+            for each in config.gcs
+            if not (each.anonymous or each.workload_identity or each.credentials_file)
         ]
-        if not entries:
+        azure = [
+            each for each in config.azure_blob if not (each.anonymous or each.workload_identity)
+        ]
+        if self._is_single and any(each.workload_identity for each in config.gcs):
+            self._fail_for_link_local("GCS's WorkloadIdentity")
+        if not (s3 or gcs or azure):
             return
-        sidecar = self._config.kubernetes.sidecar
-        name = sidecar.keys_secret or KEYS_SECRET
-        donors = parse_config(self._file(name, "config.yaml"), f"Secret {quoted(name)}")
-        for entry in entries:
-            keys.lend(donors, entry)
-        unserved = [each for each in entries if not keys.has_keys(each)]
+        secret = f"Secret {quoted(name)}"
+        donors = parse_config(self._file(name, "config.yaml"), secret)
+        buckets = [each.bucket or each.endpoint or "*" for each in _without_keys(s3, donors)]
+        urls = [f"gs://{each.bucket}" for each in _without_keys(gcs, donors)]
+        urls += [f"az://{each.account}/{each.container}" for each in _without_keys(azure, donors)]
+        remedy = (
+            "With Helm, add the keys to the entry in your values. Otherwise create that Secret in "
+            f"namespace {quoted(self._api.namespace)}, with a config.yaml that has the same entry "
+            "and its keys."
+        )
+        if buckets:
+            self._check_role(f"{secret} gives no keys for {_listed(buckets)}", remedy)
+        if urls:
+            self._section.fail("keys", f"{secret} gives no keys for {_listed(urls)}.", remedy)
+        if not (buckets or urls):
+            self._section.ok("keys", f"{secret} has those of each entry that needs some.")
+
+    def _check_role(self, lack: str, remedy: str) -> None:
+        """Whether boto3 would find credentials for the S3 buckets that have no keys."""
         variables = {each["name"] for each in self._variables()}
-        if not unserved:
-            self._section.ok("keys", f"Secret {quoted(name)} has each GenericS3 entry's.")
-        elif variables & {"AWS_ACCESS_KEY_ID", *_ROLE_VARIABLES} or self._file(
-            sidecar.aws_secret or AWS_SECRET, "credentials"
+        aws_secret = self._config.kubernetes.sidecar.aws_secret or AWS_SECRET
+        if (
+            variables & {"AWS_ACCESS_KEY_ID", _ROLE_VARIABLE}
+            or self._file(aws_secret, "credentials")
+            or (_POD_IDENTITY_VARIABLE in variables and not self._is_single)
         ):
             self._section.ok("keys", "tasks have a role, or AWS credentials.")
+        elif _POD_IDENTITY_VARIABLE in variables:
+            self._fail_for_link_local("EKS Pod Identity")
+        elif not self._pods_were_admitted:
+            why = f"{lack}, and only a dry run that is admitted shows a role."
+            self._section.skip("keys", why, "Run this again once admission passes.")
+        elif self._is_single or self._config.serves_team:
+            self._section.fail("keys", f"tasks have no role, and {lack}.", remedy)
         else:
-            buckets = ", ".join(quoted(each.bucket or each.endpoint or "*") for each in unserved)
-            self._section.fail(
-                "keys",
-                f"tasks have no role, and Secret {quoted(name)} gives no keys for {buckets}.",
-                "With Helm, add Key and Secret to the entry in your values. Otherwise create that "
-                f"Secret in namespace {quoted(self._api.namespace)}, with a config.yaml whose "
-                "entry has them and the same Endpoint and Bucket.",
-            )
+            self._section.warn("keys", f"{lack}, so tasks depend on their node's role.", remedy)
+
+    def _fail_for_link_local(self, identity: str) -> None:
+        self._section.fail(
+            "keys",
+            f"{identity} needs a link-local address, which the network policy blocks for `single`.",
+            "Set Kubernetes.Layout to split, or give the entry keys.",
+        )
 
     def _volumes(self) -> list[Object]:
         return [volume for pod in self._pods for volume in pod["spec"].get("volumes", [])]
@@ -200,6 +233,17 @@ class TaskPods:
                     raise
                 remedy = "Apply this release's manifests, or run this as an administrator."
                 self._section.skip(check, f"{_cause(error)}.", remedy)
+
+
+def _without_keys(entries: list[keys.Entry], donors: Config) -> Iterator[keys.Entry]:
+    for entry in map(copy, entries):
+        keys.lend(donors, entry)
+        if not keys.has_keys(entry):
+            yield entry
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(quoted, names))
 
 
 def _is_about_this_identity(error: ClusterError) -> bool:
