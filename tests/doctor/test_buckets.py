@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.doctor.checkups import examine, failed
@@ -51,8 +53,27 @@ def test_in_a_pod_the_remedy_for_missing_credentials_is_the_keys_secret(moto, mo
     config = {"GenericS3": [moto.new_bucket().entry(Key="", Secret="")]}
     monkeypatch.setenv("TESFERRY_IMAGE", "tesferry")
     assert "verifier's Pod" in examine(config)["credentials"].remedy
+    monkeypatch.delenv("TESFERRY_IMAGE")  # Only a planner's Pod has it.
     monkeypatch.setenv("TESFERRY_KEYS_FILE", "/absent/config.yaml")
     assert "the keys Secret" in examine(config)["credentials"].remedy
+
+
+def test_helm_tests_pod_checks_only_the_entries_that_have_keys(moto, monkeypatch, tmp_path):
+    keyed, by_role = moto.new_bucket(), moto.new_bucket()
+    (tmp_path / "keys").write_text(json.dumps({"GenericS3": [keyed.entry()]}))
+    monkeypatch.setenv("TESFERRY_IMAGE", "tesferry")
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys"))
+    absent = str(tmp_path / "only-in-the-sidecar")
+    found = examine(
+        {
+            "GenericS3": [each.entry(Key="", Secret="") for each in (keyed, by_role)],
+            "GCS": [{"Bucket": "lab", "Endpoint": "http://127.0.0.1:1", "CredentialsFile": absent}],
+            "AzureBlob": [{"Account": "lab", "Container": "lab", "Endpoint": "http://127.0.0.1:1"}],
+            "DRS": [{"Host": "drs.test", "Endpoint": "http://127.0.0.1:1", "TokenFile": absent}],
+        }
+    )
+    assert failed(found) == []
+    assert (found["listing"].status, found["credentials"].status) == ("ok", "skip")
 
 
 def test_checks_that_need_an_unreachable_bucket_are_not_made(moto, mount):

@@ -3,8 +3,9 @@
 import os
 import secrets
 
-from tesferry.config import KEYS_FILE_VARIABLE, with_keys
+from tesferry.config import with_keys
 from tesferry.errors import quoted
+from tesferry.storage import keys
 from tesferry.storage.credentials import KeySource
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry_cli.doctor.report import Section
@@ -21,11 +22,21 @@ _REMEDIES = {
 }
 
 
+def skip_as_planner(section: Section, entry: keys.Entry, guest: str) -> bool:
+    """Report an entry without keys as not checked, if this is a planner's Pod or `helm test`'s.
+
+    Those have none of the roles and login files that serve such an entry.
+    """
+    if "TESFERRY_IMAGE" not in os.environ or keys.has_keys(with_keys(entry, guest)):
+        return False
+    why = "this Pod has no keys for it, and not the tasks' identity."
+    section.skip("credentials", why, "Run this in the verifier's Pod, or run a task that uses it.")
+    return True
+
+
 def check_credentials(section: Section, entry: GenericS3, guest: str) -> bool:
     """Whether there are any. Only a request can show that the store accepts them."""
-    is_planners_pod = "TESFERRY_IMAGE" in os.environ and KEYS_FILE_VARIABLE not in os.environ
-    if is_planners_pod and not (entry.key or entry.anonymous):
-        section.skip("credentials", "a planner is given none.", "Run this in the verifier's Pod.")
+    if not entry.anonymous and skip_as_planner(section, entry, guest):
         return False
     with section.checking("credentials"):
         if call_botocore(KeySource(entry, 0, guest).current):

@@ -2,10 +2,12 @@
 
 from contextlib import closing
 
+from tesferry import teams
 from tesferry.documents.versions import plan_version
 from tesferry.errors import quoted
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
+from tesferry_cli.doctor.access import skip_as_planner
 from tesferry_cli.doctor.report import Report, Section
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.scheduling.retries import RetryPolicy
@@ -22,14 +24,21 @@ def check_clouds(report: Report, config: Config) -> None:
         closing(TransferEngine(config)) as engine,
         closing(engine.begin(plan, "", retries)) as call,
     ):
-        stores = engine.stores(plan, call)
+        stores, guest = engine.stores(plan, call), teams.guest(config)
         for index, gcs in enumerate(config.gcs):
-            _check_bucket(report, f"GCS[{index}]", "gs://", gcs.bucket, stores)
+            url = f"gs://{gcs.bucket}"
+            section = Section(report, f"{quoted(url)} (GCS[{index}])")
+            if gcs.anonymous or not skip_as_planner(section, gcs, guest):
+                _check_bucket(section, url, gcs.bucket, stores)
         for index, azure in enumerate(config.azure_blob):
-            account = f"az://{azure.account}/"
-            _check_bucket(report, f"AzureBlob[{index}]", account, azure.container, stores)
+            url = f"az://{azure.account}/{azure.container}"
+            section = Section(report, f"{quoted(url)} (AzureBlob[{index}])")
+            if azure.anonymous or not skip_as_planner(section, azure, guest):
+                _check_bucket(section, url, azure.container, stores)
         for index, drs in enumerate(config.drs):
             section = Section(report, f"DRS server {quoted(drs.host)} (DRS[{index}])")
+            if drs.token_file and skip_as_planner(section, drs, guest):
+                continue
             store, _ = stores.for_input(f"drs://{drs.host}/")
             assert isinstance(store, DrsStore)
             with section.checking("service-info"):
@@ -37,9 +46,7 @@ def check_clouds(report: Report, config: Config) -> None:
                 section.ok("service-info", "it answers. Only a task can show that a token fits.")
 
 
-def _check_bucket(report: Report, field: str, start: str, name: str, stores: Stores) -> None:
-    url = start + name
-    section = Section(report, f"{quoted(url)} ({field})")
+def _check_bucket(section: Section, url: str, name: str, stores: Stores) -> None:
     if not name:
         section.skip("access", "it names no bucket or container.", "Add an entry for each one.")
         return

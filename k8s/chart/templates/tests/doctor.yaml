@@ -19,7 +19,7 @@ container:
     - --config=/etc/tesferry/config/config.yaml
     - --only=cluster
     - {{ $team | empty | ternary "--only=certificates" (print "--team=" $team) }}
-    {{- /* A cloud role is not this Pod's, so a bucket that needs one cannot be checked here. */}}
+    {{- /* A cloud role is not this Pod's, so the doctor skips each entry that has no keys. */}}
     {{- if $hasKeys }}
     - --only=buckets
     {{- end }}
