@@ -77,9 +77,19 @@ def _patched(stored: Object, known: Object, wanted: Object) -> Object:
     for key, value in wanted.items():
         if isinstance(value, dict) and key in stored:
             result[key] = _patched(stored[key], known.get(key, {}), value)
+        elif isinstance(value, list) and key in known:
+            result[key] = _patched_list(stored[key], known[key], value)
         elif value != known.get(key):
             result[key] = value
     return result
+
+
+def _patched_list(stored: list[object], known: list[object], wanted: list[object]) -> list[object]:
+    """An item that has not changed stays as it was stored."""
+    if len(stored) != len(known):  # An unknown value of an enum was left out.
+        return stored if known == wanted else wanted
+    kept = [s if k == w else w for s, k, w in zip(stored, known, wanted, strict=False)]
+    return kept + wanted[len(kept) :]
 
 
 def _parse(document: Object) -> TaskHead:
