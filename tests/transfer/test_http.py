@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tesferry_transfer.stores.curl.proxies import proxy_for
+from tesferry_transfer.stores.curl.request import Origin
 from tesferry_transfer.stores.http import basic_login
 from tests.support.ferry import read_tree, reasons
 from tests.support.proxy import answer, edit, fault_proxy, reset, s3_error, stall, truncate
@@ -366,6 +368,17 @@ def test_a_tls_body_without_a_length_that_just_stops_is_not_whole(
         staging = fetch(ferry, f"{server.endpoint}/f")
 
     assert (reasons(staging), staged(ferry)) == (["UNAVAILABLE"], {})
+
+
+@pytest.mark.parametrize(
+    ("variable", "used"),
+    [("http://proxy/", "http://proxy:80"), ("[::1]", "http://[::1]:80"), ("p:8", "http://p:8")],
+)
+def test_a_proxy_without_a_port_is_at_port_80(monkeypatch, variable, used):
+    monkeypatch.setenv("http_proxy", variable)
+    monkeypatch.setenv("no_proxy", "")
+
+    assert proxy_for(Origin("http", "data.invalid", 80)) == used
 
 
 def test_a_proxy_that_is_not_http_is_refused_and_not_bypassed(ferry, server, monkeypatch):

@@ -339,8 +339,9 @@ def test_a_bucket_in_another_region_is_followed_there(start, lab):
     assert ferry.files() == {"f": b"1"}
 
 
-def test_the_proxy_variables_are_honoured(start, bucket, proxy, monkeypatch):
-    monkeypatch.setenv("HTTP_PROXY", proxy.endpoint.replace("//", "//user:pass@"))
+@pytest.mark.parametrize("prefix", ["http://ada@lab.org:a b@", "ada%40lab.org:a%20b@"])
+def test_the_proxy_variables_are_honoured(start, bucket, proxy, monkeypatch, prefix):
+    monkeypatch.setenv("HTTP_PROXY", proxy.endpoint.replace("http://", prefix))
     proxy.rule = lambda request: answer(200, {"ETag": "1"}, b"via the proxy")
     ferry = start({"GenericS3": [bucket.entry()]})
 
@@ -349,7 +350,7 @@ def test_the_proxy_variables_are_honoured(start, bucket, proxy, monkeypatch):
     (request,) = proxy.requests
     assert ferry.files() == {"f": b"via the proxy"}
     assert request.target == f"{bucket.server.endpoint}/{bucket.name}/a%20b"
-    assert request.headers["Proxy-Authorization"] == "Basic dXNlcjpwYXNz"
+    assert request.headers["Proxy-Authorization"] == "Basic YWRhQGxhYi5vcmc6YSBi"
 
 
 def test_signatures_equal_botocores(start, lab, monkeypatch):
