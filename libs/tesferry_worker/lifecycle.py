@@ -253,10 +253,13 @@ class Worker:
         self._observer.published(publication)
         return publication.proof
 
-    def verify(self, proof: VerifyRequest) -> None:
-        """Wait for the bucket. However the wait ends, the files verified by then are logged."""
+    def verify(self, proof: VerifyRequest, so_far: Verification | None = None) -> None:
+        """Wait for the bucket. However the wait ends, the files verified by then are logged.
+
+        A caller that tries again passes the same `so_far` each time.
+        """
         self._begin(Phase.VERIFYING, len(proof.receipts))
-        so_far = Verification()
+        so_far = so_far or Verification()
 
         def watch(response: VerifyResponse) -> None:
             so_far.record(response)

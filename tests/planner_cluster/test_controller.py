@@ -29,6 +29,7 @@ from tests.planner_cluster.planners import (
 from tests.support import kubelet
 from tests.support.kube import eventually, timestamp
 from tests.support.services import config_of, task_of
+from tests.verifier.receipts import exported
 
 
 @pytest.mark.parametrize(
@@ -124,10 +125,10 @@ def test_a_cleaner_removes_a_workspace_that_has_no_worker_and_then_all_else_goes
         eventually(lambda: not leftovers(kube))
 
 
-def hand_over(api, receipts_counted=1):
+def hand_over(api, receipts_counted=1, others=()):
     receipt = Receipt(version=1, publication_id="p", path="/out/f", url="s3://b/f", size_bytes=3)
     summary = PublishSummary(task_id="task-1", publication_id="p", receipt_count=receipts_counted)
-    proof = VerifyRequest(receipts=[receipt], summary=summary)
+    proof = VerifyRequest(receipts=[receipt, *others], summary=summary)
     record = Record.require(api, "task-1")
     chunks = record.store(Checkpoint(log=TaskLog(system_logs=["published"]), proof=proof))
 
@@ -144,8 +145,8 @@ def address(tmp_path_factory):
 
 
 @contextmanager
-def verifier(address):
-    server = Server([VerifierService(config_of({}))], address)
+def verifier(address, **config):
+    server = Server([VerifierService(config_of(config))], address)
     try:
         yield
     finally:
@@ -184,6 +185,23 @@ def test_a_task_waits_for_a_silent_verifier_until_it_is_canceled(kube, api, addr
         shows(client, "task-1", "waiting for the verifier")
         client.cancel("task-1")
         assert client.wait("task-1").state == State.CANCELED
+
+
+def test_a_cancel_in_an_outage_of_the_verifier_keeps_the_files_verified_before(
+    kube, api, address, moto
+):
+    bucket = moto.new_bucket()
+    absent = exported(moto.endpoint, bucket.name, "absent", b"", sequence=1, timeout=3600)
+    absent.publication_id = "p"
+    with planner(VerifierAddress=address) as client:
+        with verifier(address, GenericS3=[bucket.entry()]):
+            client.submit(task_of())
+            hand_over(api, receipts_counted=2, others=[absent])
+            eventually(lambda: client.status("task-1").waiting.count)
+        shows(client, "task-1", "waiting for the verifier")
+        client.cancel("task-1")
+        ended = client.wait("task-1")
+    assert [output.url for output in ended.logs[0].outputs] == ["s3://b/f"]
 
 
 def test_an_added_container_holds_no_core_for_an_export(kube, api, address):

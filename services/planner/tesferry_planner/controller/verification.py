@@ -15,6 +15,7 @@ import structlog
 
 from tesferry import CancelToken, Client, ClusterError, Credentials, ServiceError
 from tesferry.errors import InvalidError, quoted
+from tesferry.outcomes import Verification
 from tesferry.process.logs import bind_team
 from tesferry.v1.config_pb2 import KubernetesConfig
 from tesferry.v1.failure_pb2 import Reason
@@ -23,7 +24,7 @@ from tesferry.v1.stored_pb2 import Checkpoint, TaskHead
 from tesferry.v1.task_pb2 import State, Task
 from tesferry.v1.verifier_pb2 import VerifyResponse, Waiting
 from tesferry_kube import records
-from tesferry_kube.api import Api
+from tesferry_kube.api import Api, tolerating
 from tesferry_kube.records import Record
 from tesferry_planner import metrics
 from tesferry_worker import task_log
@@ -137,13 +138,14 @@ class Verifications:
         """No compute is held meanwhile, so an outage of any length is waited out."""
         if done.proof.summary.team != api.team:  # The verifier holds receipts to their summary's.
             raise InvalidError(Reason.REASON_NOT_ALLOWED, "the receipts are of another team.")
+        so_far = Verification()
         while True:
             try:
                 with self._client(api) as client:
                     worker = Worker(
                         client, task, "", trace=done.trace, observer=progress, cancel=cancel
                     )
-                    worker.verify(done.proof)
+                    worker.verify(done.proof, so_far)
                 return
             except (ServiceError, ClusterError) as error:
                 self._credentials = None  # They may have been renewed.
@@ -188,6 +190,9 @@ class _Progress(LogObserver):
 def _finish(record: Record, task: Task, trace: TaskTrace, keeps_workspace: bool) -> None:
     """The first verdict stands, if two planners have one."""
     earlier = copy(record.head.checkpoint)
+    if task.state == State.CANCELED:  # This copy of the record is older than the cancel.
+        with tolerating(Reason.REASON_NOT_FOUND):
+            record.refresh()
     chunks = record.store(checkpoint_of(task, trace))
 
     def end(head: TaskHead) -> None:
