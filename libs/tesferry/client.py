@@ -47,6 +47,10 @@ R = TypeVar("R")
 Watcher = Callable[[R], object]
 Workspace = str | os.PathLike[str]
 
+# More tasks than this at once keep the replicas busy with one call each. A planner has a client
+# for each task, so the count is the process's.
+_spreading = threading.Semaphore(2)
+
 
 def _unwatched(response: object) -> None:
     pass
@@ -77,8 +81,6 @@ class Client:
     ) -> None:
         self._first_answer_timeout = first_answer_timeout
         addresses = {"planner": planner, "transfer": transfer, "verifier": verifier}
-        # More tasks than this at once keep the replicas busy with one call each.
-        self._spreading = threading.Semaphore(2)
         self._connections = {
             service: Connection(address, credentials or Credentials(), patience)
             for service, address in addresses.items()
@@ -207,15 +209,20 @@ class Client:
                 verification.record(response)
             return verification
 
-        if (ranges := shards.shards_of(proof)) and self._spreading.acquire(blocking=False):
+        if (ranges := shards.shards_of(proof)) and _spreading.acquire(blocking=False):
             cancel = cancel or CancelToken()
             merged = shards.merged_responses(ranges, verify_shard, cancel)
             try:
                 shards.connect_to_replicas(verifier, cancel)
-                return outcome(merged)
+                # A busy verifier may never have room for all the shards at once, but for one call.
+                try:
+                    return outcome(merged)
+                except ServiceError as error:
+                    if error.reason != Reason.REASON_UNAVAILABLE:
+                        raise
             finally:
                 merged.close()
-                self._spreading.release()
+                _spreading.release()
         return verifier.repeat(
             lambda: outcome(verifier.stream(method, parts.slices(proof), _has_verdict)), cancel
         )

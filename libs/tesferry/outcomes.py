@@ -67,6 +67,7 @@ class Verification(Outcome):
     complete: bool = False
     # Serialized, since a message object takes many times the memory and there may be a great many.
     _verified: set[bytes] = field(default_factory=set, repr=False)
+    _failed: dict[tuple[int, bytes], Failure] = field(default_factory=dict, repr=False)
 
     @property
     def verified_count(self) -> int:
@@ -81,16 +82,20 @@ class Verification(Outcome):
         return outputs
 
     def record(self, response: VerifyResponse) -> None:
+        """A repeated call's verdict on a file replaces the earlier one."""
         self.warnings += response.warnings
         for verdict in response.verdicts:
             output = OutputFileLog(
                 url=verdict.url, path=verdict.path, size_bytes=verdict.size_bytes
-            )
+            ).SerializeToString()
+            if (earlier := self._failed.pop((verdict.sequence, output), None)) is not None:
+                self.failures.remove(earlier)
             if verdict.HasField("failure"):
+                self._failed[verdict.sequence, output] = verdict.failure
                 self.failures.append(verdict.failure)
-                self._verified.discard(output.SerializeToString())
+                self._verified.discard(output)
             else:
-                self._verified.add(output.SerializeToString())
+                self._verified.add(output)
         if response.HasField("task_verdict"):
             self.complete = response.task_verdict.complete
             if not self.complete:

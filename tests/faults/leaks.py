@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tests.support.processes import wait_until
 
 # Connections that are kept alive for the next request: the sizes of each service's pools.
-POOLED_CONNECTIONS = {"planner": 0, "transfer": 64, "verifier": 64}
+POOLED_CONNECTIONS = {"planner": 0, "transfer": 64, "verifier": 96}
 # Bounded caches and free lists make an idle heap vary.
 HEAP_ALLOWANCE = 1 << 20
 POOLED_THREAD_BYTES = 8 << 10

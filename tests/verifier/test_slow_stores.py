@@ -5,9 +5,11 @@ import pytest
 from tesferry import CanceledError, CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_verifier import slow_responses
+from tesferry_verifier.service import VerifierService
 from tests.support.processes import wait_until
 from tests.support.proxy import edit, trickle
-from tests.verifier.receipts import proof_of
+from tests.support.services import client_of, config_of
+from tests.verifier.receipts import exported, proof_of
 from tests.verifier.rig import metric
 
 CONTENT = bytes(100_000)
@@ -61,11 +63,37 @@ def test_a_cancel_frees_the_thread(rig, monkeypatch):
     wait_until(lambda: metric("s3_requests_total", **labels) == before + 1)
 
 
+def test_two_tasks_long_read_backs_do_not_delay_a_third(rig, monkeypatch):
+    monkeypatch.setattr(slow_responses, "SLACK_SECONDS", 3600)
+    rig.put_all(["slow/o", "quick"], CONTENT)
+    rig.proxy.rule = trickling("body")
+    for _ in range(2):
+        rig.start(*(without_md5(rig, "slow/o", sequence=n, timeout=3600) for n in range(8)))
+    wait_until(lambda: len(rig.reads) >= 16)
+
+    assert rig.start(without_md5(rig, "quick")).evidence() == ["read_back"]
+
+
+def test_a_slow_store_delays_no_other(rig, monkeypatch):
+    monkeypatch.setattr(slow_responses, "SLACK_SECONDS", 3600)
+    rig.bucket.put("res/o", b"NEW")
+    rig.proxy.rule = lambda request: trickle(headers=True, seconds=1)
+    store = rig.bucket.server
+    entries = [rig.bucket.entry(), store.entry(Endpoint=rig.proxy.endpoint, Bucket="slow")]
+    with client_of(VerifierService(config_of({"GenericS3": entries}))) as client:
+        for _ in range(48):
+            rig.start(exported(rig.proxy.endpoint, "slow", "o", b""), client=client)
+        wait_until(lambda: len(rig.heads) >= 48)
+
+        receipt = exported(store.endpoint, rig.bucket.name, "res/o", b"NEW")
+        assert rig.start(receipt, client=client).evidence() == ["etag"]
+
+
 def test_as_many_trickling_reads_as_threads_do_not_block_another_task(rig, short_slack):
     rig.put_all(["slow/o", "quick"], CONTENT)
     rig.proxy.rule = trickling("body")
-    slow = [rig.start(without_md5(rig, "slow/o", timeout=3600)) for _ in range(16)]
-    wait_until(lambda: len(rig.reads) >= 16)
+    slow = [rig.start(without_md5(rig, "slow/o", timeout=3600)) for _ in range(48)]
+    wait_until(lambda: len(rig.reads) >= 48)
 
     assert rig.start(without_md5(rig, "quick")).evidence() == ["read_back"]
     assert not any(call.future.done() for call in slow)

@@ -1,13 +1,18 @@
 """One large proof goes to several replicas, and proves no less than in one call."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from tesferry import CanceledError, CancelToken, Client, InvalidError
 from tesferry.rpc import shards
+from tesferry.rpc.server import Server
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_verifier.service import VerifierService
 from tests.support.fleet import running_fleet
 from tests.support.processes import wait_until
 from tests.support.release import installed_release
+from tests.support.services import config_of
 from tests.verifier.receipts import acknowledged, proof_of
 from tests.verifier.rig import Rig, metric
 
@@ -78,6 +83,55 @@ def test_an_error_or_a_cancel_ends_every_shard(rig):
         rig.client.verify(proof)
 
     wait_until(lambda: not metric("pending_receipts"))
+
+
+@contextmanager
+def verifier(rig, address, **options):
+    entry = rig.bucket.entry(Endpoint=rig.proxy.endpoint)
+    config = config_of({"GenericS3": [entry], "Verifier": {"PollInterval": "0.05s"}})
+    server = Server([VerifierService(config)], address, **options)
+    try:
+        yield
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def address(tmp_path_factory):
+    return f"unix:{tmp_path_factory.mktemp('v')}/socket"
+
+
+def test_a_verifier_without_room_for_every_shard_gets_one_call(rig, address):
+    with verifier(rig, address, max_calls=2), Client(verifier=address, patience=3) as client:
+        call = rig.start(*rig.receipts(KEYS), client=client)
+        wait_until(lambda: any(waiting.count == 6 for waiting in call.waits) or call.future.done())
+        rig.put_all(KEYS)
+
+        assert call.result().check().verified_count == 6
+
+
+def test_a_repeated_shard_is_not_failed_by_its_broken_try(rig, address):
+    receipts = rig.receipts(KEYS)
+    receipts[0].export.deadline.FromSeconds(0)
+    with Client(verifier=address) as client:
+        with verifier(rig, address):
+            call = rig.start(*receipts, client=client)
+            wait_until(lambda: call.verdicts)
+        rig.put_all(KEYS)
+        with verifier(rig, address):
+            assert call.result().check().verified_count == 6
+
+
+def test_a_process_spreads_two_proofs_at_a_time_whatever_its_clients(rig, monkeypatch):
+    spread, connect = [], shards.connect_to_replicas
+    monkeypatch.setattr(
+        shards, "connect_to_replicas", lambda *given: spread.append(connect(*given))
+    )
+    calls = [rig.start(*rig.receipts(KEYS), client=rig.replica()) for _ in range(3)]
+    wait_until(lambda: all(call.waits for call in calls))
+    rig.put_all(KEYS)
+
+    assert ([call.result().complete for call in calls], len(spread)) == ([True] * 3, 2)
 
 
 @pytest.mark.real

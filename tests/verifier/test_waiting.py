@@ -9,7 +9,7 @@ from tesferry import TesferryError
 from tesferry.process.logs import configure_logging
 from tesferry.v1.failure_pb2 import Reason
 from tests.support.processes import wait_until
-from tests.support.proxy import answer, reset, stall
+from tests.support.proxy import answer, first, reset, stall
 from tests.support.s3 import KEY, SECRET
 from tests.verifier.rig import is_listing, metric
 
@@ -70,14 +70,47 @@ def test_a_403_at_the_deadline_names_both_causes(rig):
         (reset(), "ConnectionClosedError"),
     ],
 )
-def test_a_store_in_trouble_is_asked_again(rig, fault, seen):
-    rig.bucket.put("res/o", b"NEW")
-    rig.proxy.rule = lambda request: fault if len(rig.heads) <= 4 else None
-    failure = rig.start(rig.receipt(timeout=0)).failure()
+def test_a_store_that_stays_in_trouble_gives_a_retryable_failure(rig, fault, seen):
+    rig.proxy.rule = lambda request: fault
+    failure = rig.start(rig.receipt(timeout=0), client=rig.replica(PollInterval="0.01s")).failure()
     assert seen in failure.message
     assert failure.retryable
-    assert rig.start(rig.receipt()).evidence() == ["etag"]
-    assert len(rig.heads) == 5
+
+
+@pytest.mark.parametrize("fault", [answer(429), answer(500), answer(503), reset()])
+@pytest.mark.parametrize(("timeout", "interval"), [(60, "0.05s"), (-3600, "0.5s")])
+def test_a_store_in_trouble_is_asked_again_even_past_the_deadline(rig, fault, timeout, interval):
+    rig.bucket.put("res/o", b"NEW")
+    rig.proxy.rule = first(2, fault, "HEAD")
+    call = rig.start(rig.receipt(timeout=timeout), client=rig.replica(PollInterval=interval))
+    assert call.evidence() == ["etag"]
+    assert len(rig.heads) == 3
+
+
+def test_a_redirect_to_a_maintenance_page_does_not_end_the_wait(rig):
+    rig.bucket.put("res/o", b"NEW")
+    rig.proxy.rule = lambda request: answer(302, {"Location": "/maintenance"})
+    call = rig.start(rig.receipt())
+    wait_until(lambda: any(response.warnings for response in call.responses))
+    rig.proxy.rule = lambda request: None
+    assert call.evidence() == ["etag"]
+    assert "answered 302" in call.result().warnings[0]
+
+
+def test_keys_that_come_expired_do_not_end_the_wait(rig, tmp_path, monkeypatch):
+    def issue(year):
+        keys = {"Version": 1, "AccessKeyId": KEY, "SecretAccessKey": SECRET}
+        (tmp_path / "next").write_text(json.dumps(keys | {"Expiration": f"{year}-01-01T00:00:00Z"}))
+        (tmp_path / "next").replace(tmp_path / "keys")
+
+    issue(2000)
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    rig.bucket.put("res/o", b"NEW")
+    call = rig.start(rig.receipt(), client=rig.replica({"Key": "", "Secret": ""}))
+    wait_until(lambda: any(response.warnings for response in call.responses) or call.future.done())
+    issue(2999)
+    assert call.evidence() == ["etag"]
 
 
 @pytest.mark.parametrize("fault", [None, stall()], ids=["between rounds", "in a request"])

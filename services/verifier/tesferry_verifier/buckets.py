@@ -71,6 +71,7 @@ class Stored(NamedTuple):
 class Bucket:
     """One call's view of a bucket. Each method is one request, and may raise RequestError."""
 
+    endpoint: str
     name: str
     client: SharedClient
     pacer: Pacer
@@ -158,7 +159,8 @@ class Buckets:
                 f"the verifier's config does not have the bucket {quoted(name)} at the receipt's "
                 "endpoint. Give it a GenericS3 entry with the planner's Endpoint and Bucket.",
             )
-        return Bucket(name, self._clients[entry.SerializeToString()], self._pacer, cancelled)
+        client = self._clients[entry.SerializeToString()]
+        return Bucket(endpoint, name, client, self._pacer, cancelled)
 
     def close(self) -> None:
         for client in self._clients.values():
@@ -204,6 +206,7 @@ def _translated(operation: str) -> Iterator[None]:
         parsers.ResponseParserError,
         HTTPError,
         OSError,
+        RuntimeError,
         ValueError,
     ) as error:
         broken = (
@@ -212,6 +215,7 @@ def _translated(operation: str) -> Iterator[None]:
             exceptions.IncompleteReadError,
             parsers.ResponseParserError,
             HTTPError,
+            RuntimeError,  # botocore's, for keys that are still expired after a refresh.
         )
         setback = Setback.UNREACHABLE if isinstance(error, broken) else Setback.MISCONFIGURED
         raise RequestError(setback, f"{operation} failed with {type(error).__name__}") from None

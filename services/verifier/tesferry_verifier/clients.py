@@ -1,7 +1,7 @@
 """One boto3 client for each GenericS3 entry, shared by all calls."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tesferry.storage import aws
 from tesferry.storage.credentials import Keys, KeySource
@@ -35,6 +35,7 @@ class SharedClient:
                     self._entry, keys, timeout=SILENCE_SECONDS, connections=Pool.SIZE
                 )
                 slow_responses.install(self._client)
+                self._client.meta.events.register("before-call.s3.HeadBucket", _do_not_redirect)
                 self._made_for = keys, self._source.stamps
             return self._client
 
@@ -43,3 +44,8 @@ class SharedClient:
         if self._client:
             self._client.close()
             self._client = None
+
+
+def _do_not_redirect(context: dict[str, Any], **_: object) -> None:
+    """botocore follows a redirect with HeadBucket, and recurses if that is redirected too."""
+    context.get("s3_redirect", {})["redirected"] = True

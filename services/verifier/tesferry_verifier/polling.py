@@ -2,13 +2,14 @@
 
 import threading
 import time
+from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import islice
-from operator import attrgetter
 from queue import Empty
+from typing import NamedTuple
 
 import structlog
 
@@ -31,13 +32,25 @@ _FILES_SHOWN = 5
 _GATHER_SECONDS = 0.05
 _ORDINARY = (Setback.ABSENT, Setback.CHANGED)
 _PASSING = (Setback.THROTTLED, Setback.SERVER_ERROR, Setback.UNREACHABLE)
+# A passing fault at a file's deadline says nothing about the file, which gets this much longer.
+_GRACE_ROUNDS = 30
+_LONGEST_GRACE_SECONDS = 60
+
+
+class _Queues(NamedTuple):
+    """A call's work for one endpoint's threads."""
+
+    listings: CallQueue[tuple[Bucket, list[Awaited]], Survey]
+    heads: CallQueue[Awaited, Finding]
+    read_backs: CallQueue[tuple[Awaited, Stored], Finding]
 
 
 class Poll:
     """A round asks about the files that are not busy, so a slow request delays only its own."""
 
-    def __init__(self, buckets: Buckets, pool: Pool, interval: float) -> None:
+    def __init__(self, buckets: Buckets, pools: Mapping[str, Pool], interval: float) -> None:
         self._buckets = buckets
+        self._pools = pools
         self._interval = interval
         self._cancelled = threading.Event()
         self._inbox = Inbox()
@@ -46,20 +59,8 @@ class Poll:
         self._shortcuts: defaultdict[Bucket, Shortcut] = defaultdict(Shortcut)
         self._awaited: dict[Awaited, None] = {}
         self._latest_first: list[Awaited] = []
-        self._heads = CallQueue(pool.heads, self._inbox, evidence.head_object, self._record)
-        self._listings: CallQueue[tuple[Bucket, list[Awaited]], Survey] = CallQueue(
-            pool.heads,
-            self._inbox,
-            lambda job: listing_shortcut.survey(*job),
-            self._follow_survey,
-        )
-        self._read_backs: CallQueue[tuple[Awaited, Stored], Finding] = CallQueue(
-            pool.read_backs,
-            self._inbox,
-            lambda job: evidence.read_back(*job),
-            lambda job, finding: self._record(job[0], finding),
-        )
-        self._queues = (self._listings, self._heads, self._read_backs)
+        self._queues: dict[str, _Queues] = {}
+        self._began = time.time()
 
     def cancel(self) -> None:
         """End `run` at once. Any thread may call this."""
@@ -103,18 +104,37 @@ class Poll:
         except InvalidError as error:
             self._buffer.fail(receipt, error.reason, str(error))
             return
-        deadline = export.deadline.seconds + export.deadline.nanos / 1e9
+        if export.endpoint not in self._queues:
+            self._queues[export.endpoint] = self._queues_on(self._pools[export.endpoint])
+        deadline = _deadline_of(receipt)
         file = Awaited(packed, self._opened[place], export.key, receipt.size_bytes, deadline)
         self._awaited[file] = None
         metrics.PENDING_RECEIPTS.inc()
 
+    def _queues_on(self, pool: Pool) -> _Queues:
+        return _Queues(
+            listings=CallQueue(
+                pool.heads,
+                self._inbox,
+                lambda job: listing_shortcut.survey(*job),
+                self._follow_survey,
+            ),
+            heads=CallQueue(pool.heads, self._inbox, evidence.head_object, self._record),
+            read_backs=CallQueue(
+                pool.read_backs,
+                self._inbox,
+                lambda job: evidence.read_back(*job),
+                lambda job, finding: self._record(job[0], finding),
+            ),
+        )
+
     def _wait(self) -> Iterator[VerifyResponse]:
-        self._latest_first = sorted(self._awaited, key=attrgetter("deadline"), reverse=True)
+        self._latest_first = sorted(self._awaited, key=_lateness)
         next_round = next_report = time.monotonic()
         round_is_open = False
         while self._awaited:
             now = time.monotonic()
-            is_quiet = self._heads.is_idle and self._listings.is_idle
+            is_quiet = all(q.heads.is_idle and q.listings.is_idle for q in self._queues.values())
             if round_is_open and (is_quiet or now >= next_round):
                 round_is_open = False
                 yield from self._buffer.flush(self._waiting())
@@ -131,8 +151,9 @@ class Poll:
 
     def _work(self, timeout: float) -> None:
         """Start what is queued, wait up to `timeout` for a result, and handle all that are in."""
-        for queue in self._queues:
-            queue.advance()
+        for queues in self._queues.values():
+            for queue in queues:
+                queue.advance()
         with suppress(Empty):
             self._inbox.get(timeout=max(0, timeout))()
             while True:
@@ -157,7 +178,7 @@ class Poll:
             if shortcut.is_listing or not idle:
                 continue
             if shortcut.begin_round(len(files)):
-                self._listings.add((bucket, idle))
+                self._queues[bucket.endpoint].listings.add((bucket, idle))
             else:
                 for file in idle:
                     self._ask(file)
@@ -172,12 +193,12 @@ class Poll:
     def _ask(self, file: Awaited) -> None:
         if not file.busy and file in self._awaited:
             file.busy = True
-            self._heads.add(file)
+            self._queues[file.bucket.endpoint].heads.add(file)
 
     def _record(self, file: Awaited, finding: Finding) -> None:
         file.seen = finding.seen
         if finding.unread:
-            self._read_backs.add((file, finding.unread))
+            self._queues[file.bucket.endpoint].read_backs.add((file, finding.unread))
             return
         file.busy = False
         if finding.refuted_etag and finding.refuted_etag not in file.refuted_etags:
@@ -185,7 +206,7 @@ class Poll:
         if finding.evidence:
             self._shortcuts[file.bucket].note_verified(file)
             self._buffer.verify(self._stop_awaiting(file), finding.evidence)
-        elif file.asked_at >= file.deadline:
+        elif file.asked_at >= file.deadline and not self._postpone(file, finding):
             self._buffer.fail(
                 self._stop_awaiting(file),
                 Reason.REASON_NOT_VERIFIED,
@@ -199,6 +220,16 @@ class Poll:
                 self._buffer.warn(file.bucket.name, finding.setback, finding.seen)
             if time.time() >= file.deadline:
                 self._ask(file)
+
+    def _postpone(self, file: Awaited, finding: Finding) -> bool:
+        """Move a file's deadline if its last look met a passing fault, while its grace lasts."""
+        grace = min(_GRACE_ROUNDS * self._interval, _LONGEST_GRACE_SECONDS)
+        now, due = time.time(), max(self._began, _deadline_of(file.receipt))
+        if finding.setback not in _PASSING or now >= due + grace:
+            return False
+        file.deadline = now + grace / _GRACE_ROUNDS
+        insort(self._latest_first, file, key=_lateness)
+        return True
 
     def _stop_awaiting(self, file: Awaited) -> Receipt:
         del self._awaited[file]
@@ -215,8 +246,18 @@ class Poll:
     def _release(self) -> None:
         """Stop the work in flight. The queues keep this object alive, so empty it by hand."""
         self._cancelled.set()
-        for queue in self._queues:
-            queue.close()
+        for queues in self._queues.values():
+            for queue in queues:
+                queue.close()
         metrics.PENDING_RECEIPTS.dec(len(self._awaited))
         self._awaited.clear()
         self._latest_first.clear()
+
+
+def _deadline_of(receipt: Receipt) -> float:
+    return receipt.export.deadline.seconds + receipt.export.deadline.nanos / 1e9
+
+
+def _lateness(file: Awaited) -> float:
+    """Sorts the latest deadline first."""
+    return -file.deadline

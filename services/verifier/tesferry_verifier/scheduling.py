@@ -36,29 +36,41 @@ class Pacer:
 
 
 class SharedExecutor:
-    """Threads, started as they are needed, and divided evenly among the queues that have work."""
+    """Threads, started as they are needed, of which `size` are divided among the busy queues.
 
-    def __init__(self, name: str, size: int, on_start: Callable[[], None] | None = None) -> None:
-        self.threads = ThreadPoolExecutor(size, name, on_start)
+    Work that has begun is never displaced, so a queue that comes later takes `spare` threads until
+    the others are down to their new share.
+    """
+
+    def __init__(
+        self, name: str, size: int, *, spare: int = 0, on_start: Callable[[], None] | None = None
+    ) -> None:
+        self.threads = ThreadPoolExecutor(size + spare, name, on_start)
         self.busy_queues: set[object] = set()
         self._size = size
 
     @property
     def share(self) -> int:
-        """Never more than half, so that one stalled store cannot hold every thread."""
+        """Never more than half, so that the next call finds threads free."""
         return max(1, self._size // max(2, len(self.busy_queues)))
 
 
 class Pool:
-    """Read-backs can take hours, so they have threads of their own and delay no other request."""
+    """The threads for one endpoint, so that a silent store delays no other.
+
+    Read-backs can take hours, so they have threads of their own and delay no other request.
+    """
 
     _HEADS = 48
     _READ_BACKS = 16
-    SIZE = _HEADS + _READ_BACKS
+    _SPARE_READ_BACKS = 32
+    SIZE = _HEADS + _READ_BACKS + _SPARE_READ_BACKS
 
-    def __init__(self) -> None:
-        self.heads = SharedExecutor("head", self._HEADS, Cores().gather)
-        self.read_backs = SharedExecutor("read-back", self._READ_BACKS)
+    def __init__(self, cores: Cores) -> None:
+        self.heads = SharedExecutor("head", self._HEADS, on_start=cores.gather)
+        self.read_backs = SharedExecutor(
+            "read-back", self._READ_BACKS, spare=self._SPARE_READ_BACKS
+        )
 
     def close(self) -> None:
         for executor in (self.heads, self.read_backs):

@@ -6,6 +6,7 @@ import grpc
 import structlog
 
 from tesferry import limits, teams
+from tesferry.process.cores import Cores
 from tesferry.process.logs import bind_team
 from tesferry.rpc import parts
 from tesferry.v1 import verifier_pb2, verifier_pb2_grpc
@@ -29,17 +30,20 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
         self._interval = settings.poll_interval.ToNanoseconds() / 1e9 or _POLL_SECONDS
         pacer = Pacer(settings.requests_per_second or _REQUESTS_PER_SECOND)
         self._config = config
+        configs, cores = teams.configs(config), Cores()
         self._buckets = {
             team: Buckets(own, pacer, recheck_seconds=self._interval)
-            for team, own in teams.configs(config).items()
+            for team, own in configs.items()
         }
-        self._pool = Pool()
+        endpoints = {entry.endpoint for own in configs.values() for entry in own.generic_s3}
+        self._pools = {endpoint: Pool(cores) for endpoint in endpoints}
 
     def add_to(self, server: grpc.Server) -> None:
         verifier_pb2_grpc.add_VerifierServicer_to_server(self, server)
 
     def close(self) -> None:
-        self._pool.close()
+        for pool in self._pools.values():
+            pool.close()
         for buckets in self._buckets.values():
             buckets.close()
 
@@ -53,7 +57,7 @@ class VerifierService(verifier_pb2_grpc.VerifierServicer):
             ledger.add(request)
         team = teams.find(self._config, ledger.team or "").name
         bind_team(team)
-        poll = Poll(self._buckets[teams.api_name(team)], self._pool, self._interval)
+        poll = Poll(self._buckets[teams.api_name(team)], self._pools, self._interval)
         if context.add_callback(poll.cancel):
             for response in poll.run(ledger):
                 if response.HasField("task_verdict"):
