@@ -66,9 +66,11 @@ class Release:
         changes.write_text(yaml.dump(values))
         self.helm("upgrade", K8S / "chart", "--reuse-values", "--values", changes, "--wait")
 
-    def login(self):
+    def login(self, name="ada", *flags):
         gateway = "exec", "-n", SERVICES, "deployment/tesferry-gateway", "--", "tesferry"
-        key = self.cluster.kubectl(*gateway, "keys", "create", "ada", "--team=default").stdout
+        key = self.cluster.kubectl(
+            *gateway, "keys", "create", name, "--team=default", *flags
+        ).stdout
         return Tes(self.cluster.await_gateway(SERVICES), key.strip())
 
     def named(self, plural, name, namespace=SERVICES):
@@ -228,7 +230,8 @@ def test_a_scatter_under_a_quota_outlives_the_leading_gateway(cluster, release, 
 def test_a_rollback_goes_from_postgresql_to_sqlite(release):
     release.helm("rollback", "--wait")
     eventually(lambda: len(release.gateways) == 1)
-    assert release.login().list(state="COMPLETE")["tasks"]  # Those from before the upgrade.
+    tes = release.login("operator", "--admin")
+    assert tes.list(state="COMPLETE")["tasks"]  # Those from before the upgrade.
 
 
 def test_an_autoscaled_service_can_be_given_a_fixed_number_of_replicas(cluster, release):
