@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -99,7 +100,7 @@ class Release:
         for namespace in (SERVICES, TASKS):
             print(self.cluster.kubectl("get", "pods,pvc,events", "-n", namespace).stdout)
             for pod in self.cluster.objects("pods", namespace=namespace):
-                if pod["status"]["phase"] != "Pending":
+                with suppress(AssertionError):  # It has not started, or has gone meanwhile.
                     print(self.cluster.logs(pod, pod["spec"]["containers"][0]["name"])[-3000:])
 
 
