@@ -189,7 +189,8 @@ class Client:
     ) -> Verification:
         """Wait until every file of a `Publication.proof` is in its bucket, or past its deadline.
 
-        A large proof is spread over the verifier's replicas. `watch` sees it as one call.
+        A large proof is spread over the verifier's replicas. `watch` sees it as one call. If one
+        of its calls outlasts the client's patience, the whole is tried once more, as a single call.
         """
         verifier = self._connection("verifier")
         method = verifier_pb2_grpc.VerifierStub(verifier.channel).Verify

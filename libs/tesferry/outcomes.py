@@ -82,22 +82,22 @@ class Verification(Outcome):
         return outputs
 
     def record(self, response: VerifyResponse) -> None:
-        """A repeated call's verdict on a file replaces the earlier one."""
+        """From the task's verdict on, only each file's latest verdict counts."""
         self.warnings += response.warnings
         for verdict in response.verdicts:
             output = OutputFileLog(
                 url=verdict.url, path=verdict.path, size_bytes=verdict.size_bytes
             ).SerializeToString()
-            if (earlier := self._failed.pop((verdict.sequence, output), None)) is not None:
-                self.failures.remove(earlier)
             if verdict.HasField("failure"):
                 self._failed[verdict.sequence, output] = verdict.failure
                 self.failures.append(verdict.failure)
                 self._verified.discard(output)
             else:
+                self._failed.pop((verdict.sequence, output), None)
                 self._verified.add(output)
         if response.HasField("task_verdict"):
             self.complete = response.task_verdict.complete
+            self.failures[:] = self._failed.values()
             if not self.complete:
                 self.failures.append(response.task_verdict.failure)
 

@@ -3,7 +3,6 @@
 import base64
 import gzip
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy, deepcopy
 from datetime import UTC, datetime
@@ -137,7 +136,7 @@ class Record:
         found = self.api.get(kind, names.object_name(part, self.task_id))
         return found if found and self.owns(found) else None
 
-    def store(self, message: Message) -> Chunks:
+    def store(self, message: Message, cancel: CancelToken | None = None) -> Chunks:
         """Put a message in new Secrets. It counts once a head points to them.
 
         Records of queued tasks can fill a quota on Secrets, and only a task's end makes room. So
@@ -156,7 +155,7 @@ class Record:
                 ):
                     return Chunks(tag=tag)
                 log.warning("a checkpoint waits for quota", cause=str(error))
-                time.sleep(_QUOTA_RETRY_SECONDS)
+                (cancel or CancelToken()).sleep(_QUOTA_RETRY_SECONDS)
                 self.refresh()
                 if self.has_ended or self.head.status.state == State.CANCELING:
                     raise

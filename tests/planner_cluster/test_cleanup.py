@@ -1,5 +1,6 @@
 """Whichever step of a submit or a release fails, all of the task goes, and nothing else."""
 
+import threading
 import time
 
 import pytest
@@ -7,8 +8,9 @@ import pytest
 from tesferry import ClusterError
 from tesferry_kube import records
 from tesferry_kube.records import Record
-from tesferry_planner.controller import submissions
+from tesferry_planner.controller import cleanup, submissions
 from tests.planner_cluster.planners import SPLIT, document, leftovers, planner
+from tests.support import kubelet
 from tests.support.kube import eventually
 from tests.support.services import config_of, task_of
 
@@ -56,6 +58,25 @@ def test_anothers_object_with_the_tasks_label_is_left_alone(kube):
         client.cancel("task-1")
         client.release("task-1")
     assert leftovers(kube) == ["foreign", "foreign"]
+
+
+def test_a_task_that_is_released_while_the_controller_writes_to_it_is_removed(kube, api):
+    is_held, is_released = threading.Event(), threading.Event()
+
+    def hold_first_write(request):
+        if (request.verb, request.kind) == ("update", "ConfigMap") and not is_held.is_set():
+            is_held.set()
+            is_released.wait(60)
+
+    with planner() as client:
+        client.submit(task_of())
+        kube.intercept = hold_first_write
+        kubelet.create_unscheduled_pod(kube, "worker-task-1")
+        eventually(is_held.is_set)
+        client.cancel("task-1")
+        Record.require(api, "task-1").update(cleanup.release)
+        is_released.set()
+        eventually(lambda: not leftovers(kube))
 
 
 def test_a_released_task_is_removed_once_though_the_news_of_that_is_late(kube):

@@ -157,6 +157,12 @@ def test_a_replacement_never_starts_an_executor_whose_pod_has_gone(kube, record,
     assert kube.count("create", "Pod") == 0
 
 
+def test_a_worker_that_is_lost_once_it_has_handed_over_does_not_fail_its_task(record):
+    worker(record, "first").hand_over(VerifyRequest())
+    by_a_planner(record)
+    assert not record.reread().has_ended
+
+
 def test_a_followed_record_does_not_go_back_behind_its_own_writes(record):
     following = record.follow(1)
     next(following)

@@ -77,3 +77,12 @@ def disrupt(server, pod, reason):
     conditions = [condition("DisruptionTarget", True, reason=reason), condition("Ready", False)]
     changes = {"metadata": {"deletionTimestamp": timestamp()}, "status": {"conditions": conditions}}
     server.patch("Pod", pod, changes)
+
+
+def set_states(server, pod, **states):
+    statuses = [{"name": name, "state": state} for name, state in states.items()]
+    server.patch("Pod", pod, {"status": {"containerStatuses": statuses}})
+
+
+def long_ended(exit_code):
+    return {"terminated": {"exitCode": exit_code, "finishedAt": timestamp(120)}}

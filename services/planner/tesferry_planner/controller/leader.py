@@ -169,7 +169,8 @@ class Controller:
             except Exception as error:  # One damaged task must not stop the rest.
                 if getattr(error, "reason", None) != Reason.REASON_NOT_FOUND:
                     metrics.count_failure("a task was not reconciled", error)
-        if record.head.status.phase == Phase.PHASE_RELEASING and not is_timed:
+        # A task that ended during this pass has not been cleaned up by it.
+        if cached.has_ended and record.head.status.phase == Phase.PHASE_RELEASING and not is_timed:
             self._deleted[name] = cached.uid
         elif record.resource_version != cached.resource_version:
             self._outdated[name] = cached.resource_version

@@ -48,7 +48,11 @@ def conclude(record: Record, diagnosis: Diagnosis) -> None:
 
     def write(head: TaskHead) -> None:
         status = head.status
-        if _progress(head) != diagnosed or status.HasField("end_time"):
+        if (
+            _progress(head) != diagnosed
+            or status.HasField("end_time")
+            or head.HasField("hand_over")
+        ):
             return
         if not diagnosis.failure:
             head.waits_for_quota = diagnosis.lacks_quota

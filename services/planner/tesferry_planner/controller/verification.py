@@ -13,7 +13,7 @@ from copy import copy
 
 import structlog
 
-from tesferry import CancelToken, Client, ClusterError, Credentials, ServiceError
+from tesferry import CanceledError, CancelToken, Client, ClusterError, Credentials, ServiceError
 from tesferry.errors import InvalidError, quoted
 from tesferry.outcomes import Verification
 from tesferry.process.logs import bind_team
@@ -86,7 +86,8 @@ class Verifications:
         structlog.contextvars.bind_contextvars(task_id=record.task_id)
         bind_team(record.api.team)
         try:
-            self._verify(record, cancel)
+            with suppress(CanceledError):  # The controller has closed.
+                self._verify(record, cancel)
         except Exception as error:  # The task is still handed over, and so is tried again.
             metrics.count_failure("a task was not verified", error)
         finally:
@@ -120,7 +121,7 @@ class Verifications:
         keeps_workspace = head.has_workspace and head.hand_over.needs_workspace and not is_verified
         if keeps_workspace and task.state != State.CANCELED:
             ending.note("The workspace is kept until the task is released.")
-        _finish(record, task, checkpoint.trace, keeps_workspace)
+        _finish(record, task, checkpoint.trace, keeps_workspace, self._closed)
 
     def _has_room(self, record: Record, checkpoint: Checkpoint) -> bool:
         if not any(receipt.HasField("export") for receipt in checkpoint.proof.receipts):
@@ -187,13 +188,15 @@ class _Progress(LogObserver):
             self._record.update(describe)
 
 
-def _finish(record: Record, task: Task, trace: TaskTrace, keeps_workspace: bool) -> None:
+def _finish(
+    record: Record, task: Task, trace: TaskTrace, keeps_workspace: bool, closed: CancelToken
+) -> None:
     """The first verdict stands, if two planners have one."""
     earlier = copy(record.head.checkpoint)
     if task.state == State.CANCELED:  # This copy of the record is older than the cancel.
         with tolerating(Reason.REASON_NOT_FOUND):
             record.refresh()
-    chunks = record.store(checkpoint_of(task, trace))
+    chunks = record.store(checkpoint_of(task, trace), closed)
 
     def end(head: TaskHead) -> None:
         is_stopped_in_error = task.state == State.CANCELED and head.status.state != State.CANCELING
