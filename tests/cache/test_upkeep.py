@@ -10,6 +10,7 @@ import pytest
 from tesferry import InvalidError
 from tesferry.v1.transfer_pb2 import CacheUse
 from tests.cache.rig import SIZE, content
+from tests.support.ferry import reasons
 from tests.support.processes import installed
 from tests.support.services import config_of
 
@@ -149,6 +150,17 @@ def test_a_small_disk_evicts_and_a_full_one_gives_a_download(rig, urls, mounted)
     staged = rig.stage(urls["c"])
 
     assert (staged.read(), "its disk leaves no room" in staged.warnings) == (content("c"), True)
+
+
+@pytest.mark.real
+def test_a_full_workspace_is_not_blamed_on_the_cache(rig, urls, mounted, tmp_path):
+    assert rig.stage(urls["a"]).use == "filled"
+    mounted(small := tmp_path / "small", "-t", "tmpfs", "-o", f"size={SIZE // 2}", "tmpfs")
+    rig.directory = small
+
+    outcome = rig.stage(urls["a"]).outcome
+
+    assert (reasons(outcome), outcome.warnings) == (["NO_SPACE"], [])
 
 
 @pytest.mark.real

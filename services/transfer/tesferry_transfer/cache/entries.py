@@ -11,6 +11,7 @@ from typing import Self
 
 from awscrt.checksums import crc64nvme
 
+from tesferry.errors import from_os_error
 from tesferry.files.rooted import OPEN_DIRECTORY
 from tesferry.limits import MIB
 from tesferry_transfer.cache.locks import LockFile
@@ -83,7 +84,10 @@ class Entry:
         for offset, chunk in read_chunks(self._data, self.record.size, pulse):
             crc = crc64nvme(chunk, crc)
             with pulse.using_task_file():
-                write_at(fd, chunk, offset)
+                try:
+                    write_at(fd, chunk, offset)
+                except OSError as error:  # The workspace's fault, not the cache's.
+                    raise from_os_error(error) from None
         if crc != self.record.crc:
             raise DamagedError("its bytes do not match their CRC")
 
