@@ -39,13 +39,13 @@ class GatewayClient:
         return str(self._call("POST", f"{_TES}/tasks", json=task)["id"])
 
     def cancel(self, task_id: str) -> None:
-        self._call("POST", f"{_TES}/tasks/{quote(task_id, safe='')}:cancel")
+        self._call("POST", f"{_TES}/tasks/{_in_path(task_id)}:cancel")
 
     def state(self, task_id: str) -> str:
-        return str(self._call("GET", f"{_TES}/tasks/{quote(task_id, safe='')}")["state"])
+        return str(self._call("GET", f"{_TES}/tasks/{_in_path(task_id)}")["state"])
 
     def report(self, task_id: str, *, is_patient: bool = False) -> Document:
-        path = f"/tesferry/v1/tasks/{quote(task_id, safe='')}/report"
+        path = f"/tesferry/v1/tasks/{_in_path(task_id)}/report"
         return self._call("GET", path, retries=_PATIENT if is_patient else False)
 
     def tasks(self, filters: Sequence[tuple[str, str]], most: int) -> Iterator[Document]:
@@ -85,3 +85,7 @@ class GatewayClient:
             message += "\nThis command takes its key from TESFERRY_KEY or --key-file."
         kind = InvalidError if response.status == 400 else ServiceError
         raise kind(Reason.REASON_REJECTED, message)
+
+
+def _in_path(task_id: str) -> str:
+    return quote(task_id, safe="", errors="replace")

@@ -22,14 +22,16 @@ class OutputFollower:
     def new_in(self, report: Document) -> Iterator[Chunk]:
         for index, executor in enumerate(report["executors"]):
             for stream in ("stdout", "stderr") if (run := executor["run"]) else ():
-                key, tail = (index, stream, run["start_time"]), _as_written(run[stream]["text"])
-                new = run[stream]["bytes"] - self._seen.get(key, 0)
+                key, size = (index, stream, run["start_time"]), run[stream]["bytes"]
+                new, tail = size - self._seen.get(key, 0), _as_written(run[stream]["text"], size)
                 if new > 0:
-                    self._seen[key] = run[stream]["bytes"]
+                    self._seen[key] = size
                     text = tail[-new:].decode(errors="replace")
                     yield Chunk(index, stream, text, max(new - len(tail), 0))
 
 
-def _as_written(text: str) -> bytes:
-    """A report has U+FFFD for a byte that was not UTF-8, so that must count as one byte."""
-    return text.encode().replace("\ufffd".encode(), b"\xff")
+def _as_written(text: str, size: int) -> bytes:
+    """A report has U+FFFD for a byte that was not UTF-8, so that counts as one byte, unless the
+    size shows otherwise."""
+    encoded = text.encode()
+    return encoded if len(encoded) == size else encoded.replace("\ufffd".encode(), b"\xff")

@@ -15,7 +15,12 @@ _SHOWN_CHARS = 200
 
 def task_table(tasks: Iterable[Document]) -> list[str]:
     rows = [
-        (task["id"], task["state"], durations.between(task["creation_time"]), task.get("name", ""))
+        (
+            task["id"],
+            task["state"],
+            durations.between(task["creation_time"]),
+            _shortened(task.get("name", "")),
+        )
         for task in tasks
     ]
     return table([("ID", "STATE", "AGE", "NAME"), *rows])
@@ -25,7 +30,7 @@ def report_lines(report: Document) -> Iterator[str]:
     tags = ", ".join(f"{key}={value}" for key, value in report["tags"].items())
     facts = {
         "Task": report["id"],
-        "Name": report["name"],
+        "Name": _shortened(report["name"]),
         "State": report["state"],
         "Summary": report["summary"],
         "Owner": f"{report['owner']}, team {report['team']}",
@@ -52,9 +57,7 @@ def _step_row(step: Document) -> tuple[str, str]:
 
 
 def _executor_lines(executor: Document, report: Document) -> Iterator[str]:
-    run, command = executor["run"], shlex.join(executor["command"])
-    if len(command) > _SHOWN_CHARS:
-        command = f"{command[:_SHOWN_CHARS]}…"
+    run, command = executor["run"], _shortened(shlex.join(executor["command"]))
     if executor["may_have_run"]:
         result = "none was recorded"
     elif not run:
@@ -85,3 +88,7 @@ def _file_lines(listed: Document) -> Iterator[str]:
         yield from table([("PATH", "SIZE", "ROUTE", "CACHE", "EVIDENCE", "URL"), *rows])
     if len(files) > _SHOWN_FILES:
         yield f"… and more. --json has {'the first' if listed['has_more'] else 'all'} {len(files)}."
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARS else f"{text[:_SHOWN_CHARS]}…"

@@ -38,6 +38,24 @@ def test_a_failed_task_is_submitted_followed_and_explained(tes):
     assert "\033" not in shown
 
 
+def test_a_replacement_character_that_was_printed_repeats_nothing(tes, share):
+    script = f"echo one; until [ -e {share}/go ]; do sleep 0.02; done; echo '\ufffd'"
+    command = BIN / "tesferry", "tasks", "logs", tes.create(executors=[shell(script)]), "--follow"
+
+    with background(*command, env=environment(tes), stdout=PIPE, encoding="utf-8") as follower:
+        assert follower.stdout.readline() == "one\n"
+        (share / "go").touch()
+        assert follower.communicate()[0] == "\ufffd\n"
+
+
+def test_a_huge_name_is_shortened_and_an_id_that_is_not_text_is_not_found(tes):
+    tes.create(name="n" * 100_000, executors=[shell("true")])
+
+    assert len(tasks(tes, "list").stdout) < 1000
+    refused = tasks(tes, "get", os.fsdecode(b"\xff"))
+    assert (refused.returncode, "Traceback" in refused.stderr) == (1, False)
+
+
 def test_output_that_goes_to_a_file_is_followed_once_and_in_order(tes, share):
     gate = f"until [ -e {share}/$1 ]; do sleep 0.02; done"
     script = f"""gate() {{ {gate}; }}
