@@ -1,6 +1,7 @@
 """Log set-up: readable lines on a terminal, JSON anywhere else."""
 
 import logging
+import traceback
 from typing import TextIO
 
 import structlog
@@ -33,6 +34,12 @@ def configure_logging(stream: TextIO, level: int = logging.INFO) -> None:
 def bind_team(team: str) -> None:
     """Have every later line of this call or thread name a team that the config has."""
     structlog.contextvars.bind_contextvars(team=team or "default")
+
+
+def crash_fields(error: BaseException) -> dict[str, str]:
+    """The text of a foreign error may hold a URL, so only its type and place are logged."""
+    where = "".join(traceback.format_tb(error.__traceback__))
+    return {"error": type(error).__name__, "traceback": where}
 
 
 def label(enum_name: str) -> str:

@@ -2,7 +2,6 @@
 
 import hmac
 import os
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from prometheus_client import Counter
 
 from tesferry import limits
 from tesferry.errors import InvalidError, ServiceError, TesferryError, quoted
-from tesferry.process.logs import label
+from tesferry.process.logs import crash_fields, label
 from tesferry.rpc import status_codes
 from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
@@ -198,9 +197,7 @@ class _Boundary(grpc.ServerInterceptor):
             raise
         except Exception as error:
             outcome = "internal"
-            # The text of a foreign error may hold a URL, so only its type and place are logged.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            log.error("call crashed", error=type(error).__name__, traceback=where)
+            log.error("call crashed", **crash_fields(error))
             message = f"the service failed with {type(error).__name__}. Its log has the details."
             status_codes.abort(context, ServiceError(Reason.REASON_INTERNAL, message))
         finally:

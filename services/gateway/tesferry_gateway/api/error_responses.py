@@ -1,13 +1,12 @@
 """The one translation of errors into HTTP answers."""
 
-import traceback
-
 import structlog
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from tesferry import InvalidError, TesferryError
+from tesferry.process.logs import crash_fields
 from tesferry_gateway.tasks.task_queue import QueueFullError
 
 log = structlog.get_logger()
@@ -27,13 +26,11 @@ def error_response(error: Exception) -> Response:
         case TesferryError() if error.retryable:
             # A 5xx, which Sprocket retries. The cause names hosts, and the caller may be anyone.
             log.warning("request failed", cause=str(error))
-            message = "the gateway cannot reach its database or your OIDC issuer. Try again."
+            message = "the gateway cannot use its database, or reach your OIDC issuer. Try again."
             return JSONResponse({"message": message}, 503, _TRY_AGAIN)
         case ClientDisconnect():
             return JSONResponse({"message": "the body was cut short."}, 400)
-    # The text of a foreign error may hold a URL, so only its type and place are logged.
-    where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("request crashed", error=type(error).__name__, traceback=where)
+    log.error("request crashed", **crash_fields(error))
     message = f"the gateway failed with {type(error).__name__}. Its log has the details."
     return JSONResponse({"message": message}, 500)
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import structlog
 
 from tesferry import TesferryError
+from tesferry.process.logs import crash_fields
 from tesferry_gateway import metrics
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.database.leadership import leadership
@@ -103,8 +104,8 @@ class Dispatcher:
                     self.backend.stand_by()
             except TesferryError as error:
                 log.warning("dispatching is interrupted", cause=str(error))
-            except Exception:
-                log.exception("dispatching failed unexpectedly")
+            except Exception as error:
+                log.error("dispatching failed unexpectedly", **crash_fields(error))
             self._pause(_STANDBY_SECONDS, at_least=0 if self._is_done else _ROUND_SECONDS)
         self.backend.close()
 

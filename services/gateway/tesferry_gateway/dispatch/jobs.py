@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import structlog
 
 from tesferry import CanceledError, CancelToken, TesferryError
+from tesferry.process.logs import crash_fields
 from tesferry_gateway.tasks.attempts import Attempt, SupersededError
 
 log = structlog.get_logger()
@@ -83,7 +84,7 @@ def _run(step: Step, attempt: Attempt, cancel: CancelToken) -> bool:
         except TesferryError as error:
             log.warning("a step will be tried again", step=step.__name__, cause=str(error))
             return False
-        except Exception:
-            log.exception("a step failed unexpectedly", step=step.__name__)
+        except Exception as error:
+            log.error("a step failed unexpectedly", step=step.__name__, **crash_fields(error))
             return False
     return True

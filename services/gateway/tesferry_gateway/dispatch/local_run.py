@@ -11,6 +11,7 @@ import tenacity
 
 from tesferry import CanceledError, CancelToken, Client, InvalidError, ServiceError, TesferryError
 from tesferry.errors import quoted
+from tesferry.process.logs import crash_fields
 from tesferry.v1 import transfer_pb2
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.stored_pb2 import Checkpoint
@@ -84,8 +85,8 @@ class LocalRun(Observer):
                     worker.note("The executor was stopped, because the gateway shut down.")
                 except (TesferryError, SupersededError, _SuspendedError):
                     raise
-                except Exception:
-                    log.exception("a task failed unexpectedly")
+                except Exception as error:
+                    log.error("a task failed unexpectedly", **crash_fields(error))
                     raise TesferryError(
                         Reason.REASON_INTERNAL, "The gateway failed. Its log has the cause."
                     ) from None

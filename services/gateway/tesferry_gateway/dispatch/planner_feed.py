@@ -7,6 +7,7 @@ from contextlib import suppress
 import structlog
 
 from tesferry import CanceledError, CancelToken, Client, TesferryError
+from tesferry.process.logs import crash_fields
 from tesferry.v1.planner_pb2 import TaskStatus, WatchTasksResponse
 from tesferry_gateway.tasks.history import TASK_ID_PREFIX
 
@@ -45,9 +46,11 @@ class PlannerFeed:
                     log.warning("cannot follow the planner's tasks", cause=str(error))
                     self.is_whole, self.is_reachable = False, not error.retryable
                     self.problem = str(error)
-                except Exception:
+                except Exception as error:
                     self._closed.check()
-                    log.exception("following the planner's tasks failed unexpectedly")
+                    log.error(
+                        "following the planner's tasks failed unexpectedly", **crash_fields(error)
+                    )
                     self.is_whole = False
                 self._closed.sleep(PAUSE_SECONDS)
 
