@@ -7,6 +7,7 @@ from contextlib import suppress
 import structlog
 
 from tesferry import CanceledError, CancelToken, InvalidError
+from tesferry.process.descriptors import raise_descriptor_limit
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_cli.services import Remotes, connect
@@ -40,6 +41,7 @@ def serve_gateway(
             "cannot be kept apart without logins. Leave out --no-auth.",
             field="Teams",
         )
+    raise_descriptor_limit()
     server = HttpServer(exposure)
     on_kubernetes = "planner" in remotes.addresses
     runtime = None if on_kubernetes else choose_runtime(runtime_name, isolated=True, config=config)

@@ -29,6 +29,7 @@ _OS_REMEDIES = {
     errno.EDQUOT: (Reason.REASON_NO_SPACE, "Free some space, or raise the quota."),
     errno.ELOOP: (Reason.REASON_UNSAFE_PATH, "It became a link while it was being opened."),
     errno.ENAMETOOLONG: (Reason.REASON_LIMIT_EXCEEDED, "Use a shorter name."),
+    errno.E2BIG: (Reason.REASON_LIMIT_EXCEEDED, "Give long text as an input's content instead."),
     errno.ESTALE: (Reason.REASON_UNAVAILABLE, "The mount is stale; remount it."),
     errno.ENOTCONN: (Reason.REASON_UNAVAILABLE, "The mount's driver is gone; remount it."),
     errno.EMFILE: (Reason.REASON_UNAVAILABLE, "Lower Transfer.Concurrency or raise ulimit -n."),

@@ -78,7 +78,7 @@ def test_a_clean_install_runs_every_route(tesferry, late_mount, tmp_path, pip_en
     config.write_text(json.dumps(tesferry.config | {"GCS": [closed_port]}))
     key = call(program, "keys", "create", "ada", "--config", config, cwd=tmp_path).stdout.strip()
     flags = "--config", config, "--runtime", "process"
-    with gateway_process(*flags, program=program, cwd=tmp_path) as gateway:
+    with gateway_process(*flags, program=[program], cwd=tmp_path) as gateway:
         tes = Tes(gateway.url, key)
         ended = tes.wait(tes.create(**task))
         without_extra = tes.wait(

@@ -94,9 +94,9 @@ class GatewayProcess:
 
 
 @contextmanager
-def gateway_process(*flags, listen="127.0.0.1:0", program=BIN / "tesferry", **options):
+def gateway_process(*flags, listen="127.0.0.1:0", program=(BIN / "tesferry",), **options):
     """A gateway that is serving. It is killed at the end."""
-    command = program, "serve", "gateway", "--listen", listen, *flags
+    command = *program, "serve", "gateway", "--listen", listen, *flags
     with (
         tempfile.NamedTemporaryFile() as log,
         background(*command, stderr=log, **options) as process,

@@ -7,6 +7,7 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.json_format import MessageToDict
 
 from tesferry.documents.schema import Reader, nearest
+from tesferry.errors import quoted
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.task_pb2 import Task
 
@@ -15,11 +16,11 @@ log = structlog.get_logger()
 _MOST_UNKNOWN_FIELDS = 100
 
 
-def parse_task(data: bytes, source: str = "the task") -> Task:
+def parse_task(data: bytes, source: str = "the task", warnings: list[str] | None = None) -> Task:
     """A task from JSON or YAML.
 
     Unknown fields are skipped, since engines send their own. One that resembles a known field is
-    logged, since a slip such as `ouputs` would lose data without a sign.
+    logged and added to `warnings`, since a slip such as `ouputs` would lose data without a sign.
     """
     examined: set[tuple[str, str]] = set()
 
@@ -29,6 +30,8 @@ def parse_task(data: bytes, source: str = "the task") -> Task:
         examined.add((message.name, key))
         if meant := nearest(key, message.fields_by_name):
             log.warning("ignoring an unknown task field", field=place, did_you_mean=meant)
+            if warnings is not None:
+                warnings.append(f"The field {quoted(place)} was ignored. Did you mean {meant}?")
 
     task = Task()
     reader = Reader(Reason.REASON_INVALID_TASK, lambda field: field.name, unknown)

@@ -1,4 +1,4 @@
-"""The lowest open-file limit under which a command works."""
+"""The open-file limit."""
 
 import resource
 
@@ -6,6 +6,8 @@ from tesferry.errors import InvalidError
 from tesferry.v1.failure_pb2 import Reason
 
 _FEWEST = 32
+# Child processes inherit it, and some are slow to start under a limit of millions.
+_PLENTY = 65_536
 
 
 def require_descriptors() -> None:
@@ -17,3 +19,9 @@ def require_descriptors() -> None:
             f"the open-file limit is {limit}, and tesferry needs at least {_FEWEST}. Raise it, "
             "for example with `ulimit -n 1024`.",
         )
+
+
+def raise_descriptor_limit() -> None:
+    """The usual soft limit of 1,024 is meant to be raised by programs that need more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _PLENTY)), hard))

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from functools import partial
 from typing import Self
 
@@ -10,7 +11,7 @@ from sqlalchemy import select
 from tesferry import Client, ServiceError, teams
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.task_pb2 import Task
-from tesferry_gateway import metrics
+from tesferry_gateway import local_machine, metrics
 from tesferry_gateway.admission import Admission
 from tesferry_gateway.database.connections import Database
 from tesferry_gateway.dispatch.cluster import ClusterBackend
@@ -45,6 +46,8 @@ class Gateway:
 
     def __init__(self, config: Config, client: Client, runtime: HostRuntime | None = None) -> None:
         settings = Settings.from_config(config)
+        if runtime:
+            settings = local_machine.prepared(settings)
         self.database = Database(settings.database)
         self._teams = teams.names(config)
         self._runs_tasks = runtime is not None
@@ -90,12 +93,19 @@ class Gateway:
         """
         self._dispatcher.stop(grace if self._runs_tasks else 0)
 
-    def create(self, task: Task, *, owner: str, team: str = teams.DEFAULT) -> str:
-        """Check and store a task, and return its new id. Raises InvalidError or QueueFullError."""
+    def create(
+        self, task: Task, *, owner: str, team: str = teams.DEFAULT, warnings: Sequence[str] = ()
+    ) -> str:
+        """Check and store a task, and return its new id. Raises InvalidError or QueueFullError.
+
+        `warnings` are about the request, and lead its system logs.
+        """
         request = task_log.as_request(task)
         request.id = f"{TASK_ID_PREFIX}{secrets.token_hex(12)}"
         request.ClearField("creation_time")
         self._admission.check(request, team)
+        if warnings:
+            request.logs.add(system_logs=warnings)
         self._queue.add(request, owner, team)
         metrics.created_tasks.inc()
         self._dispatcher.wake()

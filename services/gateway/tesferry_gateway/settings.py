@@ -12,6 +12,8 @@ from tesferry.v1.config_pb2 import Config
 from tesferry_kube.settings import with_defaults
 
 DATABASE_VARIABLE = "TESFERRY_DATABASE"
+# A longer time could reach a year that no date has.
+_FOR_EVER = timedelta(days=100 * 365)
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,19 @@ class Settings:
     def from_config(cls, config: Config) -> Self:
         section = config.gateway
         default_database = f"sqlite:///{_state_directory() / 'gateway.db'}"
+        work_dir = os.path.expanduser(config.worker.work_dir) or _state_directory() / "workspaces"
         return cls(
             database=os.environ.get(DATABASE_VARIABLE) or section.database or default_database,
             max_active=section.max_active or 200,
             max_active_by_team={t.name: t.max_active for t in config.teams if t.max_active},
             max_queued_tasks=section.max_queued_tasks or 100_000,
             max_queued_bytes=(section.max_queued_mib or 4096) * limits.MIB,
-            retention=section.retention.ToTimedelta() or timedelta(days=30),
+            retention=min(section.retention.ToTimedelta() or timedelta(days=30), _FOR_EVER),
             lost_node_retries=section.lost_node_retries,
-            keep_workspaces=section.keep_workspaces.ToTimedelta(),
+            keep_workspaces=min(section.keep_workspaces.ToTimedelta(), _FOR_EVER),
             cores=section.cores or os.cpu_count() or 1,
             memory_gb=section.memory_gb or _machine_memory_gb(),
-            work_dir=Path(config.worker.work_dir or _state_directory() / "workspaces").resolve(),
+            work_dir=Path(work_dir).resolve(),
             record_ttl=with_defaults(config).kubernetes.record_ttl.ToTimedelta(),
         )
 

@@ -10,6 +10,11 @@ from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.receipt_pb2 import PublishSummary, Receipt
 from tesferry.v1.verifier_pb2 import TaskVerdict, VerifyRequest
 
+_SEND_ALL = (
+    "Correct any file's failure, publish again, and send every receipt of that call with its "
+    "summary."
+)
+
 
 class Ledger:
     """Receipts are kept serialized, which takes far less memory than messages do."""
@@ -41,14 +46,14 @@ class Ledger:
     def verdict(self, verified: int, failed: int) -> TaskVerdict:
         """The task's verdict, once each receipt has had its own."""
         verdict = TaskVerdict(verified_count=verified, failed_count=failed)
-        problems = list(self._problems())
+        problems = list(self._problems_of_receipts())
+        remedy = _SEND_ALL if problems else "Correct each file's failure, and publish again."
+        if self._summary and self._summary.failure_count:
+            problems.append(f"{self._summary.failure_count} of them failed to publish")
         if unverified := len(self) - verified:
             problems.append(f"{unverified} of {len(self)} files could not be verified")
         if problems:
-            message = (
-                f"the outputs are incomplete: {'; '.join(problems)}. Correct any file's failure, "
-                "publish again, and send every receipt of that call with its summary."
-            )
+            message = f"the outputs are incomplete: {'; '.join(problems)}. {remedy}"
             verdict.failure.CopyFrom(failure(Reason.REASON_INCOMPLETE, message))
         verdict.complete = not problems
         return verdict
@@ -82,14 +87,12 @@ class Ledger:
             )
         self.team = team
 
-    def _problems(self) -> Iterator[str]:
+    def _problems_of_receipts(self) -> Iterator[str]:
         if (summary := self._summary) is None:
             yield "the summary of the publication did not come"
             return
         if self._summaries_differ:
             yield "two different summaries came"
-        if summary.failure_count:
-            yield f"{summary.failure_count} of them failed to publish"
         own = self._sequences[summary.publication_id]
         counted = sum(sequence < summary.receipt_count for sequence in own)
         if missing := summary.receipt_count - counted:

@@ -18,6 +18,7 @@ from tesferry.rpc.server import Access, Server
 from tesferry_cli.commands import serve
 from tesferry_cli.main import tesferry
 from tesferry_planner.service import PlannerService
+from tests.limits.caps import capped
 from tests.support.commands import shell
 from tests.support.processes import installed, wait_until
 from tests.support.services import config_of
@@ -101,6 +102,28 @@ def test_mistakes_are_refused_with_a_remedy(line, code, words, monkeypatch):
     done = command(*line.split())
     assert (done.exit_code, done.stdout) == (code, "")
     assert words in done.stderr
+
+
+def test_a_work_directory_that_cannot_be_made_is_refused_at_the_start(tmp_path):
+    (Path.home() / "file").touch()
+    (config := tmp_path / "config.yaml").write_text("Worker: {WorkDir: ~/file}")
+    flags = "--listen=127.0.0.1:0", "--runtime=process", f"--config={config}"
+
+    done = installed("tesferry", "serve", "gateway", *flags, timeout=60)
+
+    assert (done.returncode, "Worker.WorkDir" in done.stderr) == (2, True)
+    assert f"{Path.home()}/file" in done.stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("hard", "lowered_to"), [(256, [5]), (4096, [85])])
+def test_a_burst_completes_under_a_low_open_file_limit(hard, lowered_to):
+    with gateway_process("--runtime", "process", program=capped(nofile=f"256:{hard}")) as gateway:
+        tes = Tes(gateway.url, new_key("ada"))
+        ids = [tes.create(executors=[shell("sleep 2")]) for _ in range(40)]
+
+        assert {tes.wait(task_id)["state"] for task_id in ids} == {"COMPLETE"}
+        assert [line["max_active"] for line in gateway.log if "max_active" in line] == lowered_to
 
 
 def test_a_gateway_whose_http_server_dies_exits_with_an_error(monkeypatch):

@@ -203,3 +203,35 @@ def test_an_output_that_never_reaches_the_bucket_is_not_complete(serve, moto, tm
     task = tes.wait(tes.create(outputs=outputs, executors=[shell("echo a >/out/a")]))
     assert (task["state"], task["logs"][0]["outputs"]) == ("SYSTEM_ERROR", [])
     assert "is not verified" in "\n".join(task["logs"][0]["system_logs"])
+
+
+def test_a_mistyped_field_is_named_in_the_tasks_own_log(tes):
+    ended = tes.wait(tes.create(executors=[shell("true")], ouputs=[]))
+
+    [log] = ended["logs"]
+    warning = 'The field "ouputs" was ignored. Did you mean outputs?'
+    assert (log["system_logs"].index(warning), log["system_logs"].count(warning)) == (0, 1)
+
+
+@pytest.mark.real
+def test_a_failure_gives_a_remedy_that_the_tasks_owner_can_follow(serve):
+    tes = serve(runtime="sandbox").caller("ada")
+    missing = [{"path": "/o/f", "url": "file:///shared/f"}]
+    tasks = (
+        {"executors": [shell("true")], "outputs": missing},
+        {"executors": [shell("#" * 200_000)]},
+    )
+
+    no_output, too_long = (str(tes.wait(tes.create(**task))["logs"]) for task in tasks)
+
+    assert "failed to publish" in no_output
+    assert "receipt" not in no_output
+    assert "Give long text as an input" in too_long
+
+
+def test_a_retention_of_thousands_of_years_keeps_tasks(serve):
+    served = serve(gateway={"Retention": "99999999h"})
+    tes = served.caller("ada")
+
+    assert tes.wait(tes.create(executors=[shell("true")]))["state"] == "COMPLETE"
+    assert [line for line in served.log if line["log_level"] == "error"] == []

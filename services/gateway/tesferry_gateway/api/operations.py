@@ -53,9 +53,10 @@ class TesOperations:
 
     async def create_task(self, request: Request, caller: Caller) -> Response:
         def create() -> Response:
-            task = parse_task(body)
+            warnings: list[str] = []
+            task = parse_task(body, warnings=warnings)
             team = caller.team_for(task)
-            task_id = self._gateway.create(task, owner=caller.name, team=team)
+            task_id = self._gateway.create(task, owner=caller.name, team=team, warnings=warnings)
             _audit("task created", task_id, team, request, caller)
             return JSONResponse({"id": task_id})
 

@@ -91,6 +91,7 @@ class Attempts:
         with self._database.read() as connection:
             task = Task.FromString(connection.execute(query).scalar_one())
         task.id = attempt.id
+        task.ClearField("logs")  # The warnings about the request.
         return task
 
     def claim(self, attempt: Attempt) -> tuple[int, Checkpoint]:

@@ -197,5 +197,7 @@ def _whole(row: Row[*tuple[Any, ...]]) -> StoredTask:
         if key.lower() not in backend_parameters.NAMES:  # TES forbids returning these.
             del task.resources.backend_parameters[key]
     checkpoint = Checkpoint.FromString(row.log or b"")
+    if task.logs and checkpoint.HasField("log"):  # The request has the warnings about itself.
+        checkpoint.log.system_logs[:0] = task.logs[0].system_logs
     restore(task, checkpoint)
     return StoredTask(row.owner, row.team, task, checkpoint.trace, row.ended_at)
