@@ -21,7 +21,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(api.small, api.entries, api.latency, api.large, api.filer),
-        *(costs.checking, costs.pinning),
+        *(costs.checking, costs.pinning, costs.importing),
         *(mounts.mounted, mounts.clone, mounts.bind),
         *(cache.scatter, cache.cached),
         *LONG_CASES,

@@ -1,4 +1,4 @@
-"""What two mechanisms cost or save: the same download, with each and without it."""
+"""What three mechanisms cost or save: the same download, with each and without it."""
 
 import json
 import shutil
@@ -14,6 +14,12 @@ _UNPINNED = (
     "-c",
     "import os; os.sched_setaffinity = lambda *_: None\n"
     "from tesferry_cli.startup import tesferry; tesferry()",
+)
+_WITH_RICH = (
+    sys.executable,
+    "-c",
+    "from tesferry_cli import startup; startup._import_without = lambda *_: None\n"
+    "startup.tesferry()",
 )
 
 
@@ -32,6 +38,13 @@ def pinning(lab):
     files = _Published(lab, 2000, 16 * KIB)
     contenders = {"one core": files.staging(), "any core": files.staging(_UNPINNED)}
     yield files.race("2,000 x 16 KiB down, threads on one core over any", contenders, target=0.9)
+
+
+def importing(lab):
+    """So does keeping rich from being imported."""
+    files = _Published(lab, 1, 16 * KIB)
+    contenders = {"without rich": files.staging(), "with rich": files.staging(_WITH_RICH)}
+    yield files.race("16 KiB down, without importing rich over with", contenders, target=0.9)
 
 
 class _Published:
