@@ -124,7 +124,7 @@ def _workspace(config: Config, name: str, work_dir: Path | None) -> Iterator[str
     if work_dir:
         yield str(work_dir)
     elif config.worker.work_dir:
-        yield f"{os.path.realpath(os.path.expanduser(config.worker.work_dir))}/{name}"
+        yield f"{os.path.realpath(config.worker.work_dir)}/{name}"
     else:
         parent = os.path.realpath(tempfile.mkdtemp(prefix="tesferry-"))
         try:

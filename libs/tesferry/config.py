@@ -108,6 +108,8 @@ def parse_config(data: bytes, source: str = "the config") -> Config:
     if ignored:
         log.warning("ignoring config keys that only Funnel uses", keys=ignored)
     _apply_environment(config)
+    if config.worker.work_dir.startswith("~"):
+        config.worker.work_dir = os.path.expanduser(config.worker.work_dir)
     if problems := list(_problems(config)) or list(_team_problems(config)):
         raise InvalidError.from_failures(
             failure(Reason.REASON_INVALID_CONFIG, message, field=field)

@@ -35,7 +35,6 @@ class Settings:
     def from_config(cls, config: Config) -> Self:
         section = config.gateway
         default_database = f"sqlite:///{_state_directory() / 'gateway.db'}"
-        work_dir = os.path.expanduser(config.worker.work_dir) or _state_directory() / "workspaces"
         return cls(
             database=os.environ.get(DATABASE_VARIABLE) or section.database or default_database,
             max_active=section.max_active or 200,
@@ -47,7 +46,7 @@ class Settings:
             keep_workspaces=min(section.keep_workspaces.ToTimedelta(), _FOR_EVER),
             cores=section.cores or os.cpu_count() or 1,
             memory_gb=section.memory_gb or _machine_memory_gb(),
-            work_dir=Path(work_dir).resolve(),
+            work_dir=Path(config.worker.work_dir or _state_directory() / "workspaces").resolve(),
             record_ttl=with_defaults(config).kubernetes.record_ttl.ToTimedelta(),
         )
 
