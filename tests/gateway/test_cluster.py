@@ -1,15 +1,18 @@
 """The gateway with a real planner and a small API server. The tests play the workers."""
 
+import threading
 from contextlib import closing
 from functools import partial
 
 import pytest
 
-from tesferry import Client
+from tesferry import Client, ServiceError
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Interruption
+from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import ExecutorLog, State
 from tesferry_gateway import admission
-from tesferry_gateway.dispatch import planner_feed
+from tesferry_gateway.dispatch import cluster, planner_feed
 from tesferry_gateway.tasks.attempts import Attempts
 from tesferry_kube.api import Api
 from tesferry_planner.service import PlannerService
@@ -93,6 +96,80 @@ def test_a_full_quota_makes_a_task_wait_with_the_reason(rig, kube, planner, end)
     kube.quota.clear()
     end(task_id)
     assert rig.wait(task_id) == "COMPLETE"
+
+
+def test_a_submit_that_the_planner_undoes_does_not_end_the_task(rig, kube, planner, end):
+    has_room = threading.Event()
+
+    def late(kind, query, events=kube.events):
+        for change, each in events(kind, query):
+            if change == "DELETED":  # So the stream goes on showing the undone record.
+                has_room.wait(60)
+            yield change, each
+
+    kube.events, kube.quota["Secret"] = late, 0
+    kube.expire()
+    rig.open(planner)
+    task_id = rig.create()
+    wait_until(lambda: kube.count("create", "Secret") >= 3 or rig.state(task_id) != "QUEUED")
+    assert rig.state(task_id) == "QUEUED"
+    kube.quota.clear()
+    has_room.set()
+    wait_until_submitted(rig, 1)
+    end(task_id)
+    assert rig.wait(task_id) == "COMPLETE"
+
+
+def test_a_task_that_is_canceled_during_its_submit_never_runs(rig, kube, planner):
+    is_held, is_canceled = threading.Event(), threading.Event()
+
+    def hold_the_record(request):
+        if (request.verb, request.kind) == ("create", "ConfigMap"):
+            is_held.set()
+            is_canceled.wait(60)
+
+    kube.intercept = hold_the_record
+    rig.open(planner)
+    task_id = rig.create()
+    wait_until(is_held.is_set)
+    rig.gateway.cancel(task_id, scope=None)
+    assert rig.wait(task_id) == "CANCELED"
+    rig.wait_until_released()
+    is_canceled.set()
+
+    wait_until(lambda: kube.count("delete", "ConfigMap") or kube.count("create", "Job"))
+    assert kube.count("create", "Job") == 0
+
+
+def test_a_submit_that_got_through_unseen_is_canceled_before_its_release(rig, kube, planner):
+    first = rig.open(planner)
+    task_id = rig.create()
+    wait_until_submitted(rig, 1)
+    first.stop()
+    attempts = Attempts(first.database)
+    attempts.record(attempt := attempts.unreleased()[0], is_submitted=False)
+    attempts.end(attempt, State.CANCELED, Checkpoint())
+
+    rig.open(planner)
+    rig.wait_until_released()
+    assert (rig.state(task_id), kube.objects("Job")) == ("CANCELED", [])
+
+
+def test_a_record_that_goes_before_the_stream_shows_it_is_missed(rig, planner, end, monkeypatch):
+    def refuse(*arguments, **options):
+        raise ServiceError(Reason.REASON_ACCESS_DENIED, "the planner may not list tasks.")
+
+    monkeypatch.setattr(cluster, "_LAG_SECONDS", 1)
+    planner.watch_tasks = refuse
+    rig.open(planner)
+    task_id = rig.create()
+    wait_until_submitted(rig, 1)
+    end(task_id)
+    planner.release(task_id)
+    del planner.watch_tasks
+
+    assert rig.wait(task_id) == "SYSTEM_ERROR"
+    assert "no record" in rig.system_logs(task_id)
 
 
 def test_a_successor_takes_up_each_attempt_where_it_is_and_runs_none_twice(rig, kube, planner, end):

@@ -31,6 +31,21 @@ def test_a_later_releases_database_is_refused(database_url):
         Database(database_url)
 
 
+@pytest.mark.real
+def test_a_replica_that_stalls_in_a_transaction_loses_its_locks(postgres):
+    lock = "LOCK TABLE tasks"
+    with Database(postgres.new_database()) as database:
+
+        def stall():
+            with database.write(idle_seconds=1) as stalled:
+                stalled.exec_driver_sql(lock)
+                with database.write() as other:
+                    other.exec_driver_sql(lock)
+
+        with pytest.raises(ServiceError, match="database is unavailable"):
+            stall()
+
+
 def test_the_sqlite_file_and_its_journal_are_private(tmp_path):
     (tmp_path / "tasks.db").touch(0o644)
     with Database(f"sqlite:///{tmp_path}/tasks.db"):

@@ -112,14 +112,16 @@ class PlannerService(planner_pb2_grpc.PlannerServicer):
     ) -> SubmitTaskResponse:
         task = parts.merge(request_iterator).task
         _bound(task.id)
-        return SubmitTaskResponse(status=self._namespaces.submit(task, teams.DEFAULT))
+        status = self._namespaces.submit(task, teams.DEFAULT, _cancel_of(context))
+        return SubmitTaskResponse(status=status)
 
     def SubmitTeamTask(
         self, request_iterator: Iterator[SubmitTeamTaskRequest], context: grpc.ServicerContext
     ) -> SubmitTeamTaskResponse:
         request = parts.merge(request_iterator)
         _bound(request.task.id)
-        return SubmitTeamTaskResponse(status=self._namespaces.submit(request.task, _team(request)))
+        status = self._namespaces.submit(request.task, _team(request), _cancel_of(context))
+        return SubmitTeamTaskResponse(status=status)
 
     def ListTasks(
         self, request: ListTasksRequest, context: grpc.ServicerContext

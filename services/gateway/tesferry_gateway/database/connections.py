@@ -20,6 +20,8 @@ from tesferry.v1.failure_pb2 import Reason
 
 _CONNECTIONS = 20
 _WAIT_SECONDS = 30
+# InternalError is PostgreSQL's for a transaction that it has ended.
+_OUTAGES = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 _MIGRATION_LOCK = 0x7465_7366_0001
 # A server that vanishes without closing its connections must not hang the gateway.
 _POSTGRESQL_DEFAULTS = {
@@ -75,14 +77,18 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 yield connection
-        except (exc.OperationalError, exc.InterfaceError, exc.TimeoutError) as error:
+        except _OUTAGES as error:
             raise _unavailable(error) from None
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """One transaction, which is durable when the block ends, and undone if it raises."""
+    def write(self, idle_seconds: int = 20) -> Iterator[Connection]:
+        """One transaction, which is durable when the block ends, and undone if it raises.
+
+        PostgreSQL ends one that is idle for so long, or a lost replica would keep its locks.
+        """
+        bounded = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{idle_seconds}s'"
         with self._write_lock, self.read() as connection, connection.begin():
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else "BEGIN")
+            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else bounded)
             yield connection
 
     def _migrate(self) -> None:

@@ -1,5 +1,7 @@
 """Attempts on Kubernetes, through the planner. Every step may be repeated, by any replica."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
@@ -26,6 +28,8 @@ T = TypeVar("T")
 _THREADS_PER_STEP = 6
 _CLOSING_SECONDS = 2
 _PROGRESS_SECONDS = 8
+# How long the stream may lag behind the planner's own answer about a task.
+_LAG_SECONDS = 30
 _PLANNER_IS_SILENT = "The planner does not answer, so this is the last that was heard of the task."
 # These would fail every queued task alike, and the operator can mend them while tasks wait.
 _OPERATORS_FAULTS = {Reason.REASON_UNAUTHENTICATED, Reason.REASON_ACCESS_DENIED}
@@ -48,7 +52,7 @@ class ClusterBackend:
         self._feed: PlannerFeed | None = None
         # What has been done for each attempt, kept only to save doing it again.
         self._shown: dict[str, tuple[State.ValueType, str]] = {}
-        self._answered: dict[str, TaskStatus] = {}
+        self._answered: dict[str, float] = {}
         self._canceled: set[str] = set()
 
     def advance(self, attempts: Sequence[Attempt]) -> None:
@@ -99,7 +103,7 @@ class ClusterBackend:
     def _next_step(self, attempt: Attempt, feed: PlannerFeed) -> Step | None:
         if attempt.release_at:
             return self.release
-        status = feed.statuses.get(attempt.id)
+        status = _status_in(feed, attempt)
         if status is not None:
             self._answered.pop(attempt.id, None)
             if status.HasField("end_time"):
@@ -110,8 +114,8 @@ class ClusterBackend:
             is_shown = self._shown.get(attempt.id) == (status.state, status.detail)
             return None if is_shown else self.show_status
         if attempt.is_submitted or attempt.is_canceling:
-            may_be_gone = feed.is_whole and status is None and attempt.id not in self._answered
-            return self.look_up if may_be_gone else None
+            may_lag = time.monotonic() - self._answered.get(attempt.id, -math.inf) < _LAG_SECONDS
+            return self.look_up if feed.is_whole and status is None and not may_lag else None
         if feed.is_reachable:
             return self.submit
         is_shown = self._shown.get(attempt.id) == (State.QUEUED, feed.problem)
@@ -132,7 +136,7 @@ class ClusterBackend:
             except TesferryError as error:
                 refusal = error
         if refusal is None:
-            self._answered[attempt.id] = status
+            self._answered[attempt.id] = time.monotonic()
             self._show(attempt, status, is_submitted=True)
         elif _may_pass(refusal):
             self._show(attempt, TaskStatus(state=State.QUEUED, detail=str(refusal)))
@@ -143,18 +147,18 @@ class ClusterBackend:
     def show_status(self, attempt: Attempt, cancel: CancelToken) -> None:
         if not (feed := self._feed):
             return
-        status = feed.statuses.get(attempt.id)
-        if status is None:
+        status = _status_in(feed, attempt)
+        if status is None and not attempt.is_submitted:
             self._show(attempt, TaskStatus(state=State.QUEUED, detail=feed.problem))
-        elif not status.HasField("end_time"):
+        elif status is not None and not status.HasField("end_time"):
             self._show(attempt, status, is_submitted=True)
 
     def look_up(self, attempt: Attempt, cancel: CancelToken) -> None:
         """Ask after an attempt that the stream lacks. The stream may only be lagging."""
         if (status := _unless_gone(self._client.status, attempt.id)) is None:
             self._end_gone(attempt)
-        else:
-            self._answered[attempt.id] = status
+        elif status.phase not in (Phase.PHASE_SUBMITTING, Phase.PHASE_RELEASING):
+            self._answered[attempt.id] = time.monotonic()
             self._attempts.record(attempt, is_submitted=True)
 
     def cancel(self, attempt: Attempt, cancel: CancelToken) -> None:
@@ -165,13 +169,12 @@ class ClusterBackend:
 
     def finish(self, attempt: Attempt, cancel: CancelToken) -> None:
         """Store the final log, which alone makes the attempt due for release."""
-        feed = self._feed
-        if feed is None or (status := feed.statuses.get(attempt.id)) is None:
-            return
         if (ended := _unless_gone(self._client.inspect, attempt.id)) is None:
             self._end_gone(attempt)
             return
-        task = ended.task
+        task, status = ended.task, ended.status
+        if not status.HasField("end_time"):  # The stream still shows a submit that was undone.
+            return
         if not task.logs:
             task.logs.add()
         may_retry = attempt.ordinal <= self._settings.lost_node_retries and not attempt.is_canceling
@@ -189,11 +192,9 @@ class ClusterBackend:
             if attempt.sent_at:
                 self._client.release(attempt.id)
         except TesferryError as error:
-            if attempt.is_submitted or _may_pass(error):
-                raise
-            # A submit that seemed to have failed got through, unless the planner has no cluster.
-            if error.reason != Reason.REASON_NOT_CONFIGURED:
-                self._client.cancel(attempt.id)
+            if error.reason == Reason.REASON_REJECTED and not attempt.is_submitted:
+                self._client.cancel(attempt.id)  # A submit that seemed to have failed got through.
+            if error.reason != Reason.REASON_NOT_CONFIGURED or attempt.is_submitted:
                 raise
         self._attempts.forget(attempt)
         self._shown.pop(attempt.id, None)
@@ -222,6 +223,13 @@ class ClusterBackend:
     ) -> None:
         log = TaskLog(end_time=task_log.now(), system_logs=map(describe, causes))
         self._attempts.end(attempt, state, Checkpoint(log=log, trace=TaskTrace(failure=causes[0])))
+
+
+def _status_in(feed: PlannerFeed, attempt: Attempt) -> TaskStatus | None:
+    """A submit that the planner undoes looks like a task that has ended and is being released."""
+    status = feed.statuses.get(attempt.id)
+    is_undone = status and status.phase == Phase.PHASE_RELEASING and not attempt.is_submitted
+    return None if is_undone else status
 
 
 def _may_pass(error: TesferryError) -> bool:

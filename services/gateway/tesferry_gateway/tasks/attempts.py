@@ -35,6 +35,8 @@ _ATTEMPTS = (
     .order_by(attempts.c.task_number)
 )
 
+_LONGEST_SUBMIT_SECONDS = 600
+
 
 class SupersededError(Exception):
     """The attempt has ended, or another process runs it now. Nothing was written."""
@@ -122,7 +124,7 @@ class Attempts:
             yield
             return
         row = select(attempts.c.id).where(_is_active(attempt))
-        with self._database.write() as connection:
+        with self._database.write(idle_seconds=_LONGEST_SUBMIT_SECONDS) as connection:
             if not connection.scalar(row.with_for_update(read=True, key_share=True)):
                 raise SupersededError
             yield

@@ -5,6 +5,7 @@ from contextlib import suppress
 import structlog
 
 from tesferry.errors import ClusterError, TesferryError, quoted
+from tesferry.process.cancellation import CancelToken
 from tesferry.v1.config_pb2 import Config, KubernetesConfig, PodLayout
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import Phase, TaskStatus
@@ -25,7 +26,9 @@ from tesferry_planner.controller.views import LiveView
 log = structlog.get_logger()
 
 
-def submit(api: Api, task: Task, config: Config, feed: Feed | None) -> TaskStatus:
+def submit(
+    api: Api, task: Task, config: Config, feed: Feed | None, cancel: CancelToken
+) -> TaskStatus:
     """With a `feed`, a task lines up behind those like it that already wait for quota."""
     if earlier := Record.find(api, task.id):
         return _repeated(earlier, task)
@@ -47,7 +50,7 @@ def submit(api: Api, task: Task, config: Config, feed: Feed | None) -> TaskStatu
             name = manifest["metadata"]["name"]
             raise records.name_taken("ConfigMap", name, api.get("ConfigMap", name))
         record = Record(api, created)
-        _fill(record, secrets, later, feed.quota_wait(head.demand) if feed else "")
+        _fill(record, secrets, later, feed.quota_wait(head.demand) if feed else "", cancel)
     except QuotaError as error:
         raise ClusterError(
             Reason.REASON_NO_SPACE,
@@ -77,7 +80,9 @@ def _start_timeout_covers_queueing(section: KubernetesConfig) -> bool:
     return is_split and is_set and not section.HasField("queue_timeout")
 
 
-def _fill(record: Record, secrets: list[Object], later: list[Object], wait: str) -> None:
+def _fill(
+    record: Record, secrets: list[Object], later: list[Object], wait: str, cancel: CancelToken
+) -> None:
     """Create the task's objects, or undo the submit. With a `wait`, only its Secrets."""
 
     def queue(head: TaskHead) -> None:
@@ -86,6 +91,7 @@ def _fill(record: Record, secrets: list[Object], later: list[Object], wait: str)
             head.needs_job = head.waits_for_quota = bool(wait)
 
     try:
+        cancel.check()  # A caller that left before the record existed could not have canceled it.
         for each in secrets:
             record.own(each)
         try:

@@ -40,7 +40,7 @@ class Namespaces:
         for tasks in self._by_team.values():
             tasks.close()
 
-    def submit(self, task: Task, team: str) -> TaskStatus:
+    def submit(self, task: Task, team: str, cancel: CancelToken) -> TaskStatus:
         """Raises InvalidError for an unknown team."""
         own = self._by_team[teams.find(self._config, team).name]
         bind_team(team)
@@ -52,7 +52,7 @@ class Namespaces:
                         f"another team's task has the id {quoted(task.id)}. Choose another.",
                         field="id",
                     )
-        return own.submit(task)
+        return own.submit(task, cancel)
 
     def holding(self, task_id: str) -> Tasks:
         """Those that have the task, or else any, which then answer that there is no such task.

@@ -77,9 +77,9 @@ class Tasks:
             if self._section.storage.persistent_volume_templates:
                 leader.start_thread(self._keep_deleting_orphans)
 
-    def submit(self, task: Task) -> TaskStatus:
+    def submit(self, task: Task, cancel: CancelToken) -> TaskStatus:
         self._require_permissions()
-        return admission.submit(self._api, task, self._config, self._running_feed)
+        return admission.submit(self._api, task, self._config, self._running_feed, cancel)
 
     def has(self, task_id: str) -> bool:
         return Record.find(self._api, task_id) is not None
