@@ -446,3 +446,35 @@ def test_a_caller_that_leaves_stops_an_upload_and_its_temporary_file_goes(start,
 
     wait_until(lambda: os.listdir(store) == ["f"], timeout=20)
     assert (read_tree(store), server.seen("RNFR")) == ({"f": CONTENT}, [])
+
+
+def answering_stat_twice(session, command, argument):
+    if command == "STAT":
+        session.respond("212 It is a file.")
+        return "226 Closing the data connection."
+    return None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"without": ["PASV"]},
+        {"rule": replying(OPTS="451 Unable to accept OPTS UTF8")},
+        {"without": ["MLST"], "rule": answering_stat_twice},
+    ],
+    ids=["only EPSV", "no UTF8", "two replies to STAT"],
+)
+def test_a_server_with_a_quirk_gives_and_takes_files(ferry, serve, store, options):
+    server = serve(**options)
+    (ferry.workspace / "out/f").chmod(0o755)
+
+    fetch(ferry, server).check()
+    send(ferry, server, "sent").check()
+
+    assert (staged(ferry), (store / "sent").read_bytes()) == ({"f": CONTENT}, b"output")
+
+
+def test_a_server_that_wants_tls_is_not_taken_for_a_wrong_password(ferry, serve):
+    server = serve(rule=replying(USER="530 Non-anonymous sessions must use encryption."))
+
+    assert "FTPS is not supported" in fetch(ferry, server).failures[0].message

@@ -35,7 +35,7 @@ def _mode_of(session: Session, path: str) -> int | None:
         found = _MLST_MODE.search(facts)
         return int(found[1], 8) & 0o777 if found else None
     if set(path).isdisjoint("*?[{") and (  # STAT would glob these.
-        found := _LISTED_MODE.search(session.offers(f"STAT {path}"))
+        found := _LISTED_MODE.search(session.listing_line(path))
     ):
         return int("".join("0" if bit in "-ST" else "1" for bit in found[1]), 2)
     return None

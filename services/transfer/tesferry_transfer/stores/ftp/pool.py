@@ -1,6 +1,7 @@
 """One call's sessions with one FTP server, under one login."""
 
 import ftplib
+import re
 import socket
 import threading
 import time
@@ -142,7 +143,7 @@ class Pool:
             if session.getresp().startswith("1"):
                 session.getresp()
             self._log_in(session)
-            session.obeys("OPTS UTF8 ON")
+            session.offers("OPTS UTF8 ON")
             session.offers("OPTS MLST type;size;modify;unique;unix.mode;")
             session.voidcmd("TYPE I")
             cleanup.pop_all()
@@ -155,9 +156,15 @@ class Pool:
                 session.login(self._login.user, self._login.password)
             else:
                 session.login()
-        except ftplib.error_perm:
+        except ftplib.error_perm as error:
             if self._settled:
                 raise ftplib.error_temp("421") from None
+            if re.search(r"encrypt|\bTLS\b|\bSSL\b", str(error), re.IGNORECASE):
+                raise StorageError(
+                    Reason.REASON_ACCESS_DENIED,
+                    f"{self.server} takes a login only over TLS, and FTPS is not supported. Use "
+                    "another protocol.",
+                ) from None
             if not self._login:
                 raise StorageError(
                     Reason.REASON_ACCESS_DENIED,

@@ -115,6 +115,21 @@ class Session(ftplib.FTP):
                 raise
             return ""
 
+    def listing_line(self, path: str) -> str:
+        """The reply to STAT. rclone's server follows it with a 226, which a NOOP brings out."""
+        reply = self.offers(f"STAT {path}")
+        if reply and self.offers("NOOP").startswith("226"):
+            self.getresp()
+        return reply
+
+    def makepasv(self) -> tuple[str, int]:
+        try:
+            return super().makepasv()
+        except ftplib.error_perm as error:
+            if self.af != socket.AF_INET or not str(error).startswith("50"):
+                raise
+        return ftplib.parse229(self.sendcmd("EPSV"), self.sock.getpeername())
+
     def size_of(self, path: str) -> int | None:
         size = self.obeys(f"SIZE {path}")[4:].strip()
         return int(size) if size.isdecimal() and len(size) < 19 else None
@@ -172,6 +187,7 @@ def translated(server: Server, *, writing: bool = False) -> Iterator[None]:
             "530": _LOGGED_OUT,
             "532": _LOGGED_OUT,
             "550": _UNWRITABLE if writing else _UNREADABLE,
+            "551": _REJECTED if writing else _UNREADABLE,
             "552": _FULL,
         }.get(code, _BUSY if code.startswith("4") else _REJECTED)
         if isinstance(error, _BusyError):
