@@ -40,7 +40,7 @@ def test_a_command_refuses_a_limit_that_it_cannot_work_under(tmp_path, limit):
 def test_a_task_runs_under_the_lowest_limit_that_is_accepted(tmp_path, minio):
     bucket, tesferry = minio.new_bucket(), Tesferry(tmp_path)
     tesferry.config["GenericS3"] = [bucket.entry()]
-    for number in range(10):
+    for number in range(60):
         bucket.put(f"in/{number}/f", b"1")
     task = {
         "inputs": [{"url": bucket.url("in/"), "path": "/d"}],
@@ -48,22 +48,22 @@ def test_a_task_runs_under_the_lowest_limit_that_is_accepted(tmp_path, minio):
     }
     arguments = tesferry.arguments("run", ["--runtime", "process"], task)
 
-    done = finished(*capped(nofile=32), *arguments)
+    done = finished(*capped(nofile=48), *arguments)
 
     assert done.returncode == 0, done.stderr
-    assert len(bucket.keys()) == 20
+    assert len(bucket.keys()) == 120
 
 
 @pytest.mark.real
 def test_the_filer_reads_from_more_ftp_servers_than_it_has_descriptors(tmp_path):
     write_tree(tmp_path / "store", {"f": b"1"})
     with ExitStack() as running:
-        servers = [running.enter_context(ftp_server(tmp_path / "store")) for _ in range(40)]
+        servers = [running.enter_context(ftp_server(tmp_path / "store")) for _ in range(60)]
         inputs = (f'{{"url": "{s.endpoint}/f", "path": "/in/{s.port}"}}' for s in servers)
         data = f'{{"inputs": [{",".join(inputs)}]}}'
 
         done = finished(
-            "prlimit", "--nofile=32", BIN / "filer", "--task-root", tmp_path, "inputs", data
+            "prlimit", "--nofile=48", BIN / "filer", "--task-root", tmp_path, "inputs", data
         )
 
     assert done.returncode == 0, done.stdout

@@ -5,7 +5,7 @@ import resource
 from tesferry.errors import InvalidError
 from tesferry.v1.failure_pb2 import Reason
 
-_FEWEST = 32
+_FEWEST = 48
 # Child processes inherit it, and some are slow to start under a limit of millions.
 _PLENTY = 65_536
 
