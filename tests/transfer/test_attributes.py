@@ -3,12 +3,15 @@
 import errno
 import os
 import time
+from email.utils import formatdate
 
 import pytest
 
 from tesferry.limits import MIB
 from tests.support.ferry import mounted_config, write_tree
 from tests.support.ftp import ftp_server
+from tests.support.processes import wait_until
+from tests.support.proxy import answer, fault_proxy
 from tests.transfer import stores
 
 PAST = 1_600_000_000
@@ -113,3 +116,20 @@ def test_a_sparse_file_stays_sparse_both_ways(shared, mount, monkeypatch, offset
     for copy in (shared.workspace / "in/f", mount / "copy.img"):
         assert copy.stat().st_blocks * 512 < MIB
         assert copy.read_bytes() == (mount / "disk.img").read_bytes()
+
+
+def test_a_server_whose_clock_is_ahead_gives_no_file_a_later_time_than_the_rest(start):
+    def ahead(request):
+        soon = int(time.time()) + 1
+        if request.path == "/x.bam":
+            wait_until(lambda: time.time() > soon)  # Its time is past once it has arrived.
+        return answer(
+            200, {"Last-Modified": formatdate(soon + (request.path != "/x.bam"), usegmt=True)}
+        )
+
+    services = start({})
+    with fault_proxy("", ahead) as server:
+        names = "x.bam", "x.bai"
+        services.stage(*({"url": f"{server.endpoint}/{n}", "path": f"/{n}"} for n in names)).check()
+
+    assert len({(services.workspace / name).stat().st_mtime_ns for name in names}) == 1

@@ -126,6 +126,15 @@ def test_an_opaque_etag_that_looks_like_an_md5_is_a_warning(through_front, lab, 
     assert "add `etag` to IgnoreDigests" in staging.warnings[0]
 
 
+def test_an_opaque_etag_is_only_a_warning_on_a_store_without_ranges(through_front, lab, front):
+    front.rule = lambda request: answer(200, {"ETag": OPAQUE}, DATA)
+    services = through_front()
+
+    staging = stage(services, lab.url("f")).check()
+
+    assert (services.files(), len(staging.warnings)) == ({"in": DATA}, 1)
+
+
 @pytest.mark.parametrize("position", [0, 5, -1])
 def test_a_flip_in_every_answer_is_not_taken_for_an_opaque_etag(
     through_front, lab, front, position

@@ -59,3 +59,25 @@ def test_an_untyped_directory_is_a_tree_on_real_stores(request, start, server, m
     services.stage({"url": bucket.url("t"), "path": "/in"}).check()
 
     assert services.files() == STAGED
+
+
+@pytest.mark.real
+def test_a_marker_that_hides_its_keys_on_minio_is_not_passed_over_in_silence(start, minio):
+    bucket = minio.new_bucket()
+    bucket.put("t/part", b"1")
+    minio.client.put_object(Bucket=bucket.name, Key="t", ContentType="application/x-directory")
+    services = start({"GenericS3": [bucket.entry()]})
+    given = {"url": bucket.url("t"), "path": "/in"}
+
+    assert "delete the marker" in services.stage(given).check().warnings[0]
+    assert (
+        "MinIO lists nothing" in services.stage(given | {"type": "DIRECTORY"}).failures[0].message
+    )
+
+
+def test_a_declared_directory_is_never_an_empty_object(through_front, lab, front):
+    front.rule = lambda request: s3_error(403, "AccessDenied") if request.query else None
+
+    staging = through_front().stage({"url": lab.put("t", b""), "path": "/in", "type": "DIRECTORY"})
+
+    assert "AccessDenied" in staging.failures[0].message

@@ -38,3 +38,8 @@ def test_a_store_that_is_down_is_only_a_warning(start, moto):
     staging = stage(start, moto.entry(Endpoint="http://127.0.0.1:1"), "s3://lab", "fail")
 
     assert "127.0.0.1:1" in staging.check().warnings[0]
+
+
+@pytest.mark.real
+def test_a_name_that_no_bucket_can_have_counts_as_mistyped(start, minio):
+    assert reasons(stage(start, minio.entry(), "s3://My_Lab", "fail")) == ["NOT_FOUND"]

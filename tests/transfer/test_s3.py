@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -290,6 +291,30 @@ def test_credentials_that_rotate_during_a_call_are_picked_up(start, bucket, prox
     ferry.stage({"url": bucket.put("f", b"1"), "path": "/f"}).check()
 
     assert ferry.files() == {"f": b"1"}
+
+
+def test_a_credentials_file_may_be_empty_for_a_moment(start, bucket, proxy, aws_files, tmp_path):
+    refill = threading.Timer(0.3, aws_files, [KEY])
+
+    def refuse_old(request):
+        if "old-key" in request.headers["Authorization"]:
+            (tmp_path / "credentials").write_text("")
+            refill.start()
+            return s3_error(400, "ExpiredToken")
+        return None
+
+    aws_files("old-key")
+    proxy.rule = refuse_old
+
+    start({}).stage({"url": bucket.put("f", b"1"), "path": "/f"}).check()
+
+
+def test_keys_in_variables_may_end_with_a_newline(start, bucket, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{KEY}\n")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"{SECRET}\n")
+    ferry = start({"GenericS3": [bucket.entry(Key=None, Secret=None)]})
+
+    ferry.stage({"url": bucket.put("f", b"1"), "path": "/f"}).check()
 
 
 def test_the_keys_file_may_rotate_under_running_services(start, lab, mount, tmp_path, monkeypatch):

@@ -193,3 +193,11 @@ def test_the_verifier_names_these_causes_too(start, lab, front, mount, refusal, 
 
     assert reasons(verification) == ["INCOMPLETE", "NOT_VERIFIED"]
     assert cause in verification.failures[0].message
+
+
+def test_an_anonymous_entry_is_told_that_it_is_one(through_front, lab, front):
+    front.rule = lambda request: s3_error(403, "AccessDenied")
+
+    staging = stage(through_front(Key=None, Secret=None, Anonymous=True), lab.url("f"))
+
+    assert "remove Anonymous" in staging.failures[0].message

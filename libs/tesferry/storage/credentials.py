@@ -65,7 +65,9 @@ class KeySource:
         if isinstance(found, Keys):
             return found
         frozen = found.get_frozen_credentials()
-        return Keys(frozen.access_key or "", frozen.secret_key or "", frozen.token)
+        # A Secret that was made with `echo` gives variables a trailing newline.
+        key, secret, token = ((each or "").strip() for each in frozen[:3])
+        return Keys(key, secret, token or None)
 
     def reload(self) -> Keys | None:
         """As `current`, after a refusal: the keys are looked for again."""

@@ -30,7 +30,7 @@ class FileInfo:
         return cls(
             size=status.st_size,
             version=version if is_settled else "",
-            mtime_ns=plausible_time(status.st_mtime_ns, call_began_ns),
+            mtime_ns=_plausible_time(status.st_mtime_ns, call_began_ns),
             executable=bool(status.st_mode & 0o111),
         )
 
@@ -39,6 +39,6 @@ def is_unchanged(before: os.stat_result, now: os.stat_result) -> bool:
     return before.st_size == now.st_size and before.st_mtime_ns == now.st_mtime_ns
 
 
-def plausible_time(mtime_ns: int, call_began_ns: int) -> int:
+def _plausible_time(mtime_ns: int, call_began_ns: int) -> int:
     """A time to give a copy. All future times become one, so that no copy is older by chance."""
     return max(mtime_ns, 0) if mtime_ns <= time.time_ns() else call_began_ns

@@ -1,7 +1,7 @@
 """Checks a downloaded file against the digests that its store stated."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from tesferry.errors import StorageError
@@ -9,7 +9,7 @@ from tesferry.process.cancellation import CancelToken
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.filesystem.source import CHUNK
 from tesferry_transfer.stores import checksums
-from tesferry_transfer.stores.base import Download, Span, Store
+from tesferry_transfer.stores.base import Download, NoSpansError, Span, Store
 from tesferry_transfer.stores.checksums import Crc, ExpectedDigest, Hasher
 
 NO_EVIDENCE = "none"
@@ -84,13 +84,18 @@ class DigestCheck:
     def _is_what_is_stored(self, md5: bytes, size: int) -> bool:
         """Fetch the file in other requests, which a fault on the way would damage differently."""
 
-        def chunks() -> Iterator[bytes | memoryview]:
-            for start, end in pairwise(sorted({0, min(1, size), size})):
-                with self._store.read(self._url, Span(start, end, "")) as opened:
+        def chunks(spans: Iterable[Span | None]) -> Iterator[bytes | memoryview]:
+            for span in spans:
+                with self._store.read(self._url, span) as opened:
                     assert isinstance(opened, Download)
                     yield from opened.chunks
 
-        return checksums.digests_of(chunks(), ["md5"]) == [md5]
+        bounds = pairwise(sorted({0, min(1, size), size}))
+        try:
+            found = checksums.digests_of(chunks(Span(*each, "") for each in bounds), ["md5"])
+        except NoSpansError:
+            found = checksums.digests_of(chunks([None]), ["md5"])
+        return found == [md5]
 
     def _of_parts(self, digest: ExpectedDigest) -> bytes:
         """The digest of the parts' digests, or nothing if the store does not tell their sizes."""

@@ -94,7 +94,7 @@ class Downloader:
             if self._digests and self._pieces:
                 ends = [(piece.offset, piece.hashers) for piece in self._pieces]
                 self.evidence = self._check.run(self._digests, ends)
-                self.warning = self._check.warning
+                self.warning = self._check.warning or self.warning
         except StorageError as error:
             self._is_trickling = isinstance(error, TooSlowError)
             if isinstance(error, NoSpansError):

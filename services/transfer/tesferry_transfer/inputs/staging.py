@@ -10,8 +10,7 @@ from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.plan_pb2 import PlannedInput, StoragePlan
 from tesferry.v1.task_pb2 import DIRECTORY, FILE
-from tesferry.v1.transfer_pb2 import ROUTE_BIND, ROUTE_INLINE, ROUTE_MOUNT, FileResult
-from tesferry_transfer.filesystem.file_info import plausible_time
+from tesferry.v1.transfer_pb2 import ROUTE_BIND, ROUTE_INLINE, ROUTE_MOUNT, ROUTE_S3, FileResult
 from tesferry_transfer.filesystem.listed_names import check_found_path
 from tesferry_transfer.filesystem.modes import DIRECTORY_MODE, EXECUTABLE_MODE, FILE_MODE
 from tesferry_transfer.filesystem.source import write_at
@@ -28,6 +27,10 @@ if TYPE_CHECKING:
 
 # A key that may not be listed or read can still exist as the other kind.
 _OTHER_KIND = (Reason.REASON_NOT_FOUND, Reason.REASON_WRONG_KIND, Reason.REASON_ACCESS_DENIED)
+_MAY_BE_A_MARKER = (
+    "There is an empty object of that name. If it is a folder's marker, delete it, since MinIO "
+    "lists nothing below one. If it is the input, give it the type FILE."
+)
 # This many of a page's files are kept back, to move while the next page is being listed.
 _FILES_DURING_LISTING = 250
 
@@ -98,6 +101,8 @@ class Stager:
             except StorageError as other:
                 raise other if error.reason == Reason.REASON_WRONG_KIND else error from None
             if steps and isinstance(found := steps[0], FileResult):
+                if entry.type == DIRECTORY and found.route == ROUTE_S3 and not found.size_bytes:
+                    raise StorageError(error.reason, f"{error} {_MAY_BE_A_MARKER}") from None
                 wrong_type = type_warning(item.path, entry.type, found.type)
                 found.warning = f"{wrong_type} {found.warning}".strip()
             yield from steps
@@ -121,8 +126,8 @@ class Stager:
             # Only now is it certain that this input is a file, and so claims its path.
             is_first = self._claims.take(item.path, urls.identity(item.url))
             temporary.mode = EXECUTABLE_MODE if download.executable else FILE_MODE
-            if download.mtime_ns is not None:
-                temporary.mtime_ns = plausible_time(download.mtime_ns, self._call.meter.began_ns)
+            if download.mtime_ns is not None:  # Later times become one, so none is older by chance.
+                temporary.mtime_ns = max(0, min(download.mtime_ns, self._call.meter.began_ns))
         if is_first:
             result = item.result(FILE, download.size)
             result.evidence, result.warning = download.evidence, download.warning

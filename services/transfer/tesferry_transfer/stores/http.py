@@ -31,8 +31,10 @@ _SETTLED_SECONDS = 60
 _REMEDIES = {
     401: "Give a login that it accepts, in the URL or in .netrc.",
     403: "Check the login and its permissions. If the URL is signed, it may have expired.",
-    409: "If this is a WebDAV server, create the file's directory first.",
 }
+_SIGN_AGAIN = "The keys that signed the URL have expired. Sign it again."
+_RESTORE = "The blob is archived. Rehydrate it, and run the task again when that has finished."
+_MAKE_DIRECTORY = "If this is a WebDAV server, create the file's directory first."
 
 
 class HttpStore(Store):
@@ -77,6 +79,8 @@ class HttpStore(Store):
         with get_responses.stored_bytes(get, is_s3=False) as response:
             download = get_responses.whole(response, _strong_validator(response), self._digests)
             download.mtime_ns = response.last_modified_ns()
+            if response.header("x-amz-request-id") and not response.header("etag"):
+                _, download.chunks = refusals.checked_body(response)
             yield download
 
     def write(self, url: str, source: Source) -> None:
@@ -84,6 +88,7 @@ class HttpStore(Store):
             refusals.check_for_error(response, response.body(CHUNK))
             if response.bytes_sent < source.size:
                 raise response.error(" before it had the whole file", Reason.REASON_REJECTED)
+            _check_is_stored(response, url)
 
     def make_directory(self, url: str) -> None:
         """HTTP has no directories."""
@@ -114,7 +119,7 @@ class HttpStore(Store):
                     yield response
                     return
                 if response.status not in _REDIRECTS[method]:
-                    raise _refusal(response)
+                    raise _refusal(response, method)
                 hop = _redirected(hop, response)
         raise response.error(f" after {_MOST_REDIRECTS} redirects")
 
@@ -136,16 +141,37 @@ def basic_login(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-def _refusal(response: Response) -> StorageError:
+def _check_is_stored(response: Response, url: str) -> None:
+    """A 202 is only a promise, a 207 can hold a refusal, and a login page answers 200."""
+    if response.status not in (200, 201, 204):
+        raise response.error(", which does not say that it stored the file", Reason.REASON_REJECTED)
+    is_page = response.status == 200 and response.header("content-type").startswith("text/html")
+    first, last = Locator.of(url), Locator.of(response.url)
+    if is_page and (first.server, _sendable(first.target)) != (last.server, last.target):
+        raise response.error(
+            " with a web page after a redirect, as a login page does",
+            Reason.REASON_ACCESS_DENIED,
+            _REMEDIES[401],
+        )
+
+
+def _refusal(response: Response, method: str) -> StorageError:
     """Many URLs lead to S3, whose status alone can mislead: 400 for a time-out, 403 if archived."""
     if response.header("x-amz-request-id"):
         refusal = refusals.refusal(response)
         if refusal.code in refusals.CODES_OF_ANY_URL:
             return refusal
+        if refusal.code == "ExpiredToken":
+            return response.error(" ExpiredToken", Reason.REASON_ACCESS_DENIED, _SIGN_AGAIN)
+    if response.header("x-ms-error-code") == "BlobArchived":
+        return response.error(" BlobArchived", Reason.REASON_REJECTED, _RESTORE)
+    if (method, response.status) == ("PUT", 409):
+        return response.error(remedy=_MAKE_DIRECTORY)
     if response.status in (400, 501) and "range" in response.request_headers:
         return NoSpansError(response.server)
-    is_busy = response.header("retry-after")
-    return response.error(remedy="" if is_busy else _REMEDIES.get(response.status, ""))
+    return response.error(
+        remedy="" if response.is_rate_limit else _REMEDIES.get(response.status, "")
+    )
 
 
 def _sendable(text: str, encoding: str = "utf-8") -> str:

@@ -61,6 +61,12 @@ class Response:
         sent: int = self._connection.curl.getinfo(pycurl.SIZE_UPLOAD_T)
         return sent
 
+    @property
+    def is_rate_limit(self) -> bool:
+        """Some servers, such as GitHub's, give one the status of a lasting refusal."""
+        says_so = self.header("retry-after") or self.header("x-ratelimit-remaining") == "0"
+        return bool(says_so) and self.status in (403, 413)
+
     def header(self, name: str) -> str:
         """The value, read as Latin-1, of the header with this lower-case name, or ""."""
         return self.headers.get(name, "")
@@ -110,7 +116,7 @@ class Response:
     ) -> StorageError:
         """The error that this response stands for. By default its status decides."""
         retry_after = self.header("retry-after")
-        if not reason and retry_after and self.status in (403, 413):  # A rate limit, as GitHub's.
+        if not reason and self.is_rate_limit:
             reason = Reason.REASON_UNAVAILABLE
         if not reason:
             reason, usual = failures.meaning(self.status)

@@ -4,14 +4,16 @@ import hashlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
+from tesferry.errors import StorageError
 from tesferry.process.cancellation import CancelToken
 from tesferry.storage.credentials import Keys, KeySource
 from tesferry.v1.config_pb2 import GenericS3
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_transfer.scheduling.retries import AnswerError
 from tesferry_transfer.stores.curl.client import CallClient
 from tesferry_transfer.stores.curl.request import Request, Stream
 from tesferry_transfer.stores.curl.response import Response
@@ -58,6 +60,7 @@ class Bucket:
         self._cancel = cancel
         self._endpoint: Endpoint | None = None
         self._keys = KeySource(entry, _RECHECK_KEYS_SECONDS, guest)
+        self._has_had_keys = False
         self._waiting_until = -math.inf
         self._payer = {"x-amz-request-payer": "requester"} if entry.requester_pays else {}
 
@@ -83,7 +86,7 @@ class Bucket:
             self._endpoint = call_botocore(self._endpoints.find, self.entry, self.name)
         may_move = may_sign_again = True
         while True:
-            endpoint, keys = self._endpoint, call_botocore(self._keys.current)
+            endpoint, keys = self._endpoint, self._current_keys()
             request = self._signed(endpoint, keys, method, key, query, headers, payload)
             with self._client.send(request, interruptible, timeout) as response:
                 if 200 <= response.status < 300:
@@ -104,6 +107,17 @@ class Bucket:
                 self._await_new_keys(keys, is_stale=is_stale)
             else:
                 raise error
+
+    def _current_keys(self) -> Keys | None:
+        try:
+            keys = call_botocore(self._keys.current)
+        except StorageError as error:
+            if not self._has_had_keys or error.retryable:
+                raise
+            # A file of keys that is rewritten in place is empty or partial for a moment.
+            raise AnswerError(error.reason, str(error), patience=_ROTATION_SECONDS) from None
+        self._has_had_keys = True
+        return keys
 
     def _signed(
         self,
@@ -136,10 +150,11 @@ class Bucket:
             return
         if time.monotonic() > self._waiting_until + _BETWEEN_WAITS_SECONDS:
             self._waiting_until = time.monotonic() + _ROTATION_SECONDS
-        while call_botocore(self._keys.reload) == refused:
-            if time.monotonic() >= self._waiting_until or self._cancel.is_canceled:
-                return
-            time.sleep(0.1)
+        with suppress(StorageError):  # The next look for keys reports it.
+            while call_botocore(self._keys.reload) == refused:
+                if time.monotonic() >= self._waiting_until or self._cancel.is_canceled:
+                    return
+                time.sleep(0.1)
 
 
 def _may_be_the_keys(error: refusals.RefusalError) -> bool:

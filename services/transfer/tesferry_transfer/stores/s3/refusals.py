@@ -1,8 +1,9 @@
 """The meaning of S3's error codes and of botocore's exceptions, and the remedy for each."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 from xml.etree import ElementTree
 
@@ -146,6 +147,16 @@ def check_for_error(response: Response, body: bytes) -> None:
         raise RefusalError(response, details)
 
 
+def checked_body(response: Response) -> tuple[bytes, Iterator[bytes]]:
+    """The start of a GET's body, and all of it. Without an ETag, it may be an error instead."""
+    chunks, start = response.chunks(), b""
+    while len(start) < 1024 and (chunk := next(chunks, b"")):
+        start += chunk
+    if not response.header("etag"):
+        check_for_error(response, start)
+    return start, itertools.chain([start], chunks)
+
+
 def shows_s3(response: Response) -> bool:
     """Whether only a store would send these headers. Web servers give their pages ETags too."""
     has_own_headers = any(name.startswith(("x-amz", "x-goog-")) for name in response.headers)
@@ -214,6 +225,8 @@ def _meaning(response: Response, code: str, text: str) -> tuple[Reason.ValueType
         code = "MissingContentMD5"
     if not code and response.status == 403:
         code = "RequestTimeTooSkewed" if response.shows_clock_skew() else "AccessDenied"
+    if code == "AccessDenied" and "authorization" not in response.request_headers:
+        return _DENIED, "The request was not signed. Unless the bucket is public, remove Anonymous."
     if meaning := _MEANINGS.get(code) or _MEANINGS.get(code.partition(".")[0]):
         return meaning
     # 498 is the rate limit of Swift, and an error inside a 200 is the server's own fault.

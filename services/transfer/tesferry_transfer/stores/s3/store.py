@@ -1,6 +1,5 @@
 """One bucket as a store. Keys are literal, and a directory is the keys under `key/`."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -22,6 +21,11 @@ from tesferry_transfer.stores.s3 import listing, metadata, refusals
 from tesferry_transfer.stores.s3.bucket import Bucket
 from tesferry_transfer.stores.s3.upload import Uploader
 
+_FOLDER_TYPE = "application/x-directory"
+_LOOKS_LIKE_A_MARKER = (
+    "it has a folder marker's content type, but no key could be listed below it, so it was staged "
+    "as an empty file. If there are such keys, delete the marker or allow listing."
+)
 _WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 
 
@@ -77,6 +81,19 @@ class S3Store(Store):
                     Reason.REASON_NOT_FOUND,
                     "the bucket does not exist. Check its name and the Endpoint, or create it.",
                 ) from None
+            if error.status == 400:  # Only the answer to a GET has a code.
+                self._check_bucket_name()
+
+    def _check_bucket_name(self) -> None:
+        query = {"list-type": "2", "max-keys": "1"}
+        try:
+            with self._bucket.request(
+                "GET", "", query=query, timeout=CHECK_SECONDS, expect_refusal=True
+            ):
+                pass
+        except refusals.RefusalError as error:
+            if error.code == "InvalidBucketName":
+                raise StorageError(Reason.REASON_NOT_FOUND, str(error)) from None
 
     @contextmanager
     def _read_whole(self, key: str) -> Iterator[Download]:
@@ -89,6 +106,8 @@ class S3Store(Store):
             self._refuse_marker(key, response)
             if not (response.header("etag") and refusals.shows_s3(response)):
                 download.chunks = _unless_an_error(response)
+            if response.length == 0 and response.header("content-type") == _FOLDER_TYPE:
+                download.warning = _LOOKS_LIKE_A_MARKER
             download.mtime_ns = metadata.mtime_ns(response)
             download.executable = metadata.is_executable(response)
             if download.digests and (digest := download.digests[0]).part_count:
@@ -147,11 +166,7 @@ def _is_html(response: Response) -> bool:
 
 def _unless_an_error(response: Response) -> Iterator[bytes]:
     """A 200 may hold an error document or a login page instead of the object."""
-    chunks, start = response.chunks(), b""
-    while len(start) < 1024 and (chunk := next(chunks, b"")):
-        start += chunk
-    if not response.header("etag"):
-        refusals.check_for_error(response, start)
+    start, chunks = refusals.checked_body(response)
     if (_is_html(response) or _WEB_PAGE.match(start)) and not refusals.shows_s3(response):
         raise refusals.not_s3(response)
-    return itertools.chain([start], chunks)
+    return chunks
