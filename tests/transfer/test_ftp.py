@@ -478,3 +478,11 @@ def test_a_server_that_wants_tls_is_not_taken_for_a_wrong_password(ferry, serve)
     server = serve(rule=replying(USER="530 Non-anonymous sessions must use encryption."))
 
     assert "FTPS is not supported" in fetch(ferry, server).failures[0].message
+
+
+def test_a_public_file_comes_from_a_server_that_wants_tls_for_logins(ferry, serve, monkeypatch):
+    monkeypatch.setenv("TESK_FTP_USERNAME", "ann")
+    monkeypatch.setenv("TESK_FTP_PASSWORD", "pw-ann")
+    server = serve(rule=lambda _, *line: line == ("USER", "ann") and "530 Use encryption.")
+
+    assert "FTPS is not supported" in fetch(ferry, server).check().warnings[0]

@@ -17,6 +17,7 @@ from tesferry_transfer.stores.ftp.session import Session, connection_failure, tr
 from tesferry_transfer.stores.locators import Login, Server
 from tesferry_transfer.stores.sockets import interruptible
 
+_CHECK_LOGINS = "Check .netrc, or TESK_FTP_USERNAME, TESK_FTP_PASSWORD and TESK_FTP_HOSTS."
 _MOST_SESSIONS = 8
 _CLEAN_UP_SECONDS = 5
 # After a refusal, no further session is asked for this long while any is open.
@@ -150,7 +151,7 @@ class Pool:
         self._settled = True
         return session
 
-    def _log_in(self, session: Session) -> None:
+    def _log_in(self, session: Session, remedy: str = "") -> None:
         try:
             if self._login:
                 session.login(self._login.user, self._login.password)
@@ -160,21 +161,16 @@ class Pool:
             if self._settled:
                 raise ftplib.error_temp("421") from None
             if re.search(r"encrypt|\bTLS\b|\bSSL\b", str(error), re.IGNORECASE):
-                raise StorageError(
-                    Reason.REASON_ACCESS_DENIED,
-                    f"{self.server} takes a login only over TLS, and FTPS is not supported. Use "
-                    "another protocol.",
-                ) from None
+                remedy = "It wants TLS, and FTPS is not supported. Use another protocol."
             if not self._login:
                 raise StorageError(
                     Reason.REASON_ACCESS_DENIED,
                     f"{self.server} accepts neither the login, if there is one, nor an anonymous "
-                    "one. Check .netrc, or TESK_FTP_USERNAME, TESK_FTP_PASSWORD and "
-                    "TESK_FTP_HOSTS.",
+                    f"one. {remedy or _CHECK_LOGINS}",
                 ) from None
             self._warn(
                 f"{self.server} refused the login, so an anonymous one is tried, which may see "
-                "other directories. Check the user and the password."
+                f"other directories. {remedy or 'Check the user and the password.'}"
             )
             self._login = None
-            self._log_in(session)
+            self._log_in(session, remedy)
