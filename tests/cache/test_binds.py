@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from email.utils import formatdate
 
 import pytest
@@ -85,6 +86,15 @@ def test_some_inputs_are_never_bound(rig, task):
     task = task_of(**{"inputs": [{"url": "s3://lab/f", "path": "/in/f"}]} | task)
 
     assert plan_task(task, config_of(rig.configure(**BIND)), can_bind=True).cache_binds == []
+
+
+def test_a_file_from_the_future_is_copied_so_that_it_gets_the_time_of_the_others(rig, origin):
+    later = time.time() + 3600
+    origin.headers["Last-Modified"] = formatdate(later, usegmt=True)
+    origin.headers["Date"] = formatdate(later + 60, usegmt=True)
+    rig.start(**BIND)
+
+    assert [rig.stage(origin.put("a", A)).use for _ in range(2)] == ["filled", "hit"]
 
 
 def test_a_file_is_copied_if_its_time_is_not_the_entrys(rig, origin):

@@ -1,13 +1,16 @@
 """Of the tasks that miss together one downloads, and another takes over if it must."""
 
 import fcntl
+import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
 from tesferry import CanceledError, CancelToken, ServiceError
+from tesferry_transfer.inputs import digest_check
 from tests.cache.rig import SIZE, content
 from tests.support.ferry import reasons
 from tests.support.processes import wait_until
@@ -104,6 +107,30 @@ def test_another_takes_over_from_a_download_that_stalls(rig, origin, held):
 
     assert rig.stage(url).read() == A
     assert not filler.done()
+
+
+def test_a_fill_shows_progress_while_its_digest_is_checked(rig, moto, threads, monkeypatch):
+    is_checking, may_finish, pread = threading.Event(), threading.Event(), os.pread
+
+    def slowly(fd, size, offset):
+        if size == digest_check.CHUNK:
+            is_checking.set()
+            may_finish.wait(0.1)
+        return pread(fd, size, offset)
+
+    monkeypatch.setattr(digest_check, "CHUNK", 1001)
+    monkeypatch.setattr(os, "pread", slowly)
+    bucket, beats = moto.new_bucket(), set()
+    rig.start(config={"GenericS3": [bucket.entry()]}, StallTimeout="2s")
+    filler = threads.submit(rig.stage, bucket.put("f", large := content("a", 6 << 20)))
+    try:
+        wait_until(is_checking.is_set)
+        (record,) = rig.cache.rglob("record")
+        wait_until(lambda: beats.add(record.stat().st_mtime_ns) or len(beats) > 3)
+    finally:
+        may_finish.set()
+
+    assert filler.result().read() == large
 
 
 def test_another_takes_over_from_a_task_that_is_canceled(rig, origin, held, waiting):

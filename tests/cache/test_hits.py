@@ -120,8 +120,18 @@ def test_a_directory_has_its_large_files_cached_and_its_small_ones_cost_no_reque
             "Date": formatdate(usegmt=True),
         },
         {"ETag": '"time-size"', "Last-Modified": formatdate(time.time() + 3600, usegmt=True)},
+        {
+            "ETag": '"time-size"',
+            **dict.fromkeys(["Last-Modified", "Date"], formatdate(1e9, usegmt=True)),
+        },
     ],
-    ids=["no version", "weak ETag", "only a date", "a file that may still be changing"],
+    ids=[
+        "no version",
+        "weak ETag",
+        "only a date",
+        "a file that may still be changing",
+        "the same, by a slow clock",
+    ],
 )
 def test_without_a_strong_version_nothing_is_cached(rig, origin, headers):
     origin.headers = headers

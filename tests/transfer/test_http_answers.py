@@ -34,13 +34,19 @@ def test_a_put_that_is_not_said_to_be_stored_fails(server, status):
 def test_a_web_page_acknowledges_a_put_only_at_the_files_own_url(server):
     def redirect(request):
         return (
-            answer(200, PAGE) if request.path == "/login" else answer(307, {"Location": "/login"})
+            answer(200, PAGE, page)
+            if request.path == "/login"
+            else answer(307, {"Location": "/login"})
         )
 
+    page = b"<html>Sign in</html>"
     server.rule = redirect
     assert reasons(server.send()) == ["ACCESS_DENIED"]
 
-    server.rule = lambda request: answer(200, PAGE)
+    page = b""  # As Google Cloud Storage acknowledges an upload.
+    server.send().check()
+
+    server.rule = lambda request: answer(200, PAGE, b"<html>Stored</html>")
     server.send().check()
 
 

@@ -104,7 +104,10 @@ class CachedDownload:
             raise _AlreadyCached(source, path)
 
     def _download_and_fill(self) -> Downloader:
-        download = Downloader(self._store, self._item.url, self._fd, self._call, self._on_open)
+        def on_open(opened: Download | Source) -> None:
+            self._on_open(opened, download)
+
+        download = Downloader(self._store, self._item.url, self._fd, self._call, on_open)
         try:
             download.run()
         except BaseException:
@@ -114,7 +117,7 @@ class CachedDownload:
             self._attempt(partial(self._publish, fill, download), self._item.path)
         return download
 
-    def _on_open(self, opened: Download | Source) -> None:
+    def _on_open(self, opened: Download | Source, download: Downloader) -> None:
         """A download starts again if its source changes, and the fill must then be another."""
         source = self._version_of(opened)
         if self._fill and self._fill.source == source:
@@ -127,7 +130,8 @@ class CachedDownload:
             raise _AlreadyCached(source, claim)
         if claim:
             self._fill = claim
-            self._following.enter_context(claim.following(self._fd, self._access.stall_seconds))
+            following = claim.following(download.progress, self._access.stall_seconds)
+            self._following.enter_context(following)
 
     def _publish(self, fill: Fill, download: Downloader, pulse: Pulse) -> None:
         fill.publish(self._fd, download.evidence, download.warning, pulse)
@@ -184,6 +188,8 @@ class CachedDownload:
         shown = (entry.record.source_mtime_ns, entry.record.executable)
         if not self._pins or shown != (source.mtime_ns, source.executable):
             return False
+        if (source.mtime_ns or 0) > self._call.meter.began_ns:
+            return False  # Copies all get one time in place of a future one.
         if link := self._pins.link(entry):
             with pulse.using_task_file():
                 os.ftruncate(self._fd, 0)

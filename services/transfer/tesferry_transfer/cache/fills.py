@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from awscrt.checksums import crc64nvme
@@ -46,15 +46,15 @@ class Fill:
         Record(source.url, source.etag, source.size).write(self._lock.fd)
 
     @contextmanager
-    def following(self, fd: int, stall_seconds: float) -> Iterator[None]:
-        """Show waiters that the file at `fd` is being written, for as long as it is."""
+    def following(self, progress: Callable[[], object], stall_seconds: float) -> Iterator[None]:
+        """Show waiters that the download goes on, for as long as its `progress` changes."""
         done = threading.Event()
 
         def follow() -> None:
             seen = None
             with suppress(OSError):  # Waiters then take over, and publishing reports the fault.
                 while not done.wait(stall_seconds / _BEATS_PER_TIMEOUT):
-                    if seen != (seen := os.fstat(fd).st_mtime_ns):
+                    if seen != (seen := progress()):
                         os.utime(f"{self._path}/{RECORD}")
 
         threading.Thread(target=follow, name="cache", daemon=True).start()

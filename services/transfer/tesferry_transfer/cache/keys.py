@@ -99,7 +99,8 @@ def _strong_etag(route: Route.ValueType, download: Download) -> str:
     """Never a date, as in FTP or Last-Modified: a writer can set that."""
     if route in _BUCKET_ROUTES:
         return "" if download.version.startswith("W/") else download.version
-    is_settled = time.time_ns() - (download.mtime_ns or 0) > _ETAG_STEP_NS
+    now_ns = download.server_seconds * 10**9 if download.server_seconds else time.time_ns()
+    is_settled = now_ns - (download.mtime_ns or 0) > _ETAG_STEP_NS
     is_etag = route in _WEB_ROUTES and download.version.startswith('"')
     return download.version if is_etag and is_settled else ""
 

@@ -33,6 +33,7 @@ class DigestCheck:
 
     def __init__(self, store: Store, url: str, fd: int, cancel: CancelToken) -> None:
         self.warning = ""
+        self.bytes_read = 0
         self._store = store
         self._url = url
         self._fd = fd
@@ -113,4 +114,5 @@ class DigestCheck:
         for offset in range(start, end, CHUNK):
             self._cancel.check()
             hasher.update(os.pread(self._fd, min(CHUNK, end - offset), offset))
+            self.bytes_read += CHUNK
         return hasher.digest()

@@ -85,6 +85,10 @@ class Downloader:
         if self.warning:
             self.warning = f"{quoted(urls.redact(self._url))}: {self.warning}"
 
+    def progress(self) -> tuple[int, int]:
+        """Changes while the file is being written or checked. Any thread may call this."""
+        return os.fstat(self._fd).st_mtime_ns, self._check.bytes_read
+
     def _attempt(self) -> None:
         try:
             if not self._version:

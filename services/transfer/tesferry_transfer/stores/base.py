@@ -74,6 +74,7 @@ class Download:
     A chunk lasts only until the next one is taken. The whole file must match all of `digests`.
     `location` is the URL that answered, after any redirect; a version means something only there.
     `catalog_digest` is one that another server states, and that can change without `version`.
+    `server_seconds` is the time by the server's own clock, if it tells it.
     Between chunks, `divert` lets the store give later bytes straight to a sink, which is faster.
     """
 
@@ -85,6 +86,7 @@ class Download:
     digests: Sequence[ExpectedDigest] = ()
     location: str = field(default="", repr=False)
     catalog_digest: str = ""
+    server_seconds: int | None = None
     warning: str = ""
     divert: Callable[[Sink], None] = lambda sink: None
 

@@ -73,22 +73,20 @@ class HttpStore(Store):
             headers = {"range": f"bytes={span.start}-{span.end - 1}", "if-range": span.version}
             with get("identity", **headers) as response:
                 download = get_responses.part(response, _strong_validator(response), span)
-                download.mtime_ns = response.last_modified_ns()
-                yield download
+                yield _with_times(download, response)
             return
         with get_responses.stored_bytes(get, is_s3=False) as response:
             download = get_responses.whole(response, _strong_validator(response), self._digests)
-            download.mtime_ns = response.last_modified_ns()
             if response.header("x-amz-request-id") and not response.header("etag"):
                 _, download.chunks = refusals.checked_body(response)
-            yield download
+            yield _with_times(download, response)
 
     def write(self, url: str, source: Source) -> None:
         with self.request("PUT", url, {}, Stream(source.chunks, source.size)) as response:
-            refusals.check_for_error(response, response.body(CHUNK))
+            refusals.check_for_error(response, body := response.body(CHUNK))
             if response.bytes_sent < source.size:
                 raise response.error(" before it had the whole file", Reason.REASON_REJECTED)
-            _check_is_stored(response, url)
+            _check_is_stored(response, body, url)
 
     def make_directory(self, url: str) -> None:
         """HTTP has no directories."""
@@ -141,11 +139,17 @@ def basic_login(user: str, password: str) -> str:
     return "Basic " + base64.b64encode(f"{user}:{password}".encode()).decode()
 
 
-def _check_is_stored(response: Response, url: str) -> None:
+def _with_times(download: Download, response: Response) -> Download:
+    download.mtime_ns, download.server_seconds = response.last_modified_ns(), response.time("date")
+    return download
+
+
+def _check_is_stored(response: Response, body: bytes, url: str) -> None:
     """A 202 is only a promise, a 207 can hold a refusal, and a login page answers 200."""
     if response.status not in (200, 201, 204):
         raise response.error(", which does not say that it stored the file", Reason.REASON_REJECTED)
-    is_page = response.status == 200 and response.header("content-type").startswith("text/html")
+    is_html = response.header("content-type").startswith("text/html")
+    is_page = response.status == 200 and is_html and body.strip()  # Google's empty one is none.
     first, last = Locator.of(url), Locator.of(response.url)
     if is_page and (first.server, _sendable(first.target)) != (last.server, last.target):
         raise response.error(
