@@ -75,6 +75,24 @@ def test_a_mirror_with_another_size_is_passed_over(drs, stage):
     assert stage().check().evidence == "drs sha256"
 
 
+def test_dead_mirrors_hide_neither_an_access_id_nor_its_second_signature(drs, stage):
+    dead = [f"{drs.files.endpoint}/absent"] * 8 + [f"{drs.files.endpoint}/\ud800"]
+    mirrors = [direct(url)["access_methods"][0] for url in reversed(dead)]
+    drs.changes = {"access_methods": [*mirrors, {"type": "s3", "access_id": "a/1"}]}
+    drs.files.rule = at_first(1, answer(403), lambda r: r.query, otherwise=drs.files.rule)
+
+    stage().check()
+
+
+def test_a_token_file_may_have_a_bom_but_not_two_lines(drs, stage, tmp_path):
+    (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
+    stage(TokenFile=str(file)).check()
+    assert drs.api.requests[0].headers["Authorization"] == "Bearer secret"
+
+    file.write_text("sec\nret")
+    assert "not one line" in stage(TokenFile=str(file)).failures[0].message
+
+
 def test_no_redirect_takes_the_token_or_an_access_header_along(drs, stage):
     files, api = drs.files.rule, drs.api.rule
     drs.changes = direct(f"{drs.api.endpoint}/bytes", headers={"X-Ticket": "7", "Host": "other"})
@@ -180,7 +198,13 @@ def test_the_result_names_the_checksum(drs, stage, kind, value, evidence):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"checksums": [{"type": "crc32c", "checksum": "00000000"}]}, {"size": 5}]
+    "changes",
+    [
+        {"checksums": [{"type": "crc32c", "checksum": "00000000"}]},
+        {"checksums": [{"type": "crc32c", "checksum": "AAAAAA=="}]},
+        {"size": 5},
+        {"size": "5"},
+    ],
 )
 def test_bytes_that_are_not_the_objects_fail_unless_the_operator_says_so(drs, stage, changes):
     drs.changes = changes

@@ -1,7 +1,9 @@
 """A DRS server's description of an object. Any host may have written it, so it is not trusted."""
 
+import base64
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from tesferry.errors import StorageError, quoted
@@ -9,7 +11,7 @@ from tesferry.storage import urls
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.checksums import ExpectedDigest, new_hasher
 
-_MOST_METHODS = 8
+_MOST_METHODS_OF_A_KIND = 8
 # The first that an object has is used. The others of the standard, such as `etag`, are no digests.
 _ALGORITHMS = ("sha256", "sha512", "sha1", "md5", "crc32c", "crc32")
 _WEB = ("https", "http")
@@ -46,15 +48,16 @@ def description(document: dict[str, Any]) -> Description:
             Reason.REASON_INVALID_TASK,
             "it is a bundle, which DRS has deprecated. Give each of its objects as its own input.",
         )
-    size = document.get("size")
+    stated = str(document.get("size"))  # Protobuf's JSON gives a large number as a string.
+    size = int(stated) if re.fullmatch("[0-9]{1,19}", stated) else None
     methods = _mappings(document.get("access_methods"))
-    return Description(size if type(size) is int else None, _digest(document), _ways(methods))
+    return Description(size, _digest(document), _ways(methods))
 
 
 def access(document: Any) -> Access | None:
     """None if there is no URL that may be read, which a local file's never is."""
     url = document.get("url") if isinstance(document, dict) else None
-    if not isinstance(url, str) or urls.scheme(url) not in _SCHEMES:
+    if not (isinstance(url, str) and url.isprintable() and urls.scheme(url) in _SCHEMES):
         return None
     lines = document.get("headers") or []
     if isinstance(lines, dict):  # The standard's own example has this form.
@@ -70,8 +73,9 @@ def _ways(methods: list[dict[str, Any]]) -> list[Access | str]:
     direct = [found for method in remote if (found := access(method.get("access_url")))]
     ids = [found for method in remote if isinstance(found := method.get("access_id"), str)]
     web = [each for each in direct if urls.scheme(each.url) in _WEB]
-    ways: list[Access | str] = [*web, *filter(None, ids)]
-    ways += [each for each in direct if urls.scheme(each.url) not in _WEB]
+    others = [each for each in direct if urls.scheme(each.url) not in _WEB]
+    most = _MOST_METHODS_OF_A_KIND
+    ways: list[Access | str] = [*web[:most], *filter(None, ids[:most]), *others[:most]]
     if not ways:
         kinds = ", ".join(sorted({str(method.get("type")) for method in methods})) or "none"
         raise StorageError(
@@ -79,7 +83,7 @@ def _ways(methods: list[dict[str, Any]]) -> list[Access | str]:
             f"no access method of it can be used; the server offers {quoted(kinds)}. Ask its owner "
             f"for a URL of one of these kinds: {', '.join(_SCHEMES)}.",
         )
-    return ways[:_MOST_METHODS]
+    return ways
 
 
 def _digest(document: dict[str, Any]) -> ExpectedDigest | None:
@@ -88,10 +92,12 @@ def _digest(document: dict[str, Any]) -> ExpectedDigest | None:
         for each in _mappings(document.get("checksums"))
     }
     for algorithm in filter(offered.__contains__, _ALGORITHMS):
-        with suppress(ValueError):
-            value = bytes.fromhex(offered[algorithm])
-            if len(value) == len(new_hasher(algorithm).digest()):
-                return ExpectedDigest(algorithm, value, f"drs {algorithm}", OVERRIDE)
+        # The standard says hex. Some servers pass on their cloud's base64.
+        for decode in (bytes.fromhex, partial(base64.b64decode, validate=True)):
+            with suppress(ValueError):
+                value = decode(offered[algorithm])
+                if len(value) == len(new_hasher(algorithm).digest()):
+                    return ExpectedDigest(algorithm, value, f"drs {algorithm}", OVERRIDE)
     return None
 
 

@@ -44,6 +44,12 @@ class Server:
         if Locator.of(url).server != Locator.of(self._api).server:
             return {}
         token = self._token().strip()
+        if not (token.isascii() and token.isprintable()):
+            raise StorageError(
+                Reason.REASON_INVALID_CONFIG,
+                f"the token for {quoted(self._entry.host)} is not one line of ASCII. Correct Token "
+                "or TokenFile in its DRS entry.",
+            )
         return {"authorization": f"Bearer {token}"} if token else {}
 
     def _document(self, url: str, login: dict[str, str]) -> dict[str, Any]:
@@ -62,7 +68,7 @@ class Server:
         if not (path := self._entry.token_file):
             return with_keys(self._entry, self._guest).token
         try:
-            return Path(path).read_text(errors="replace")
+            return Path(path).read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise StorageError(
                 Reason.REASON_INVALID_CONFIG,

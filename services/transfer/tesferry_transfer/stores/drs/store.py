@@ -103,7 +103,7 @@ class DrsStore(Store):
                 errors.append(error)
             else:
                 return download
-        return max(errors, key=lambda error: error.retryable)
+        return max(reversed(errors), key=lambda e: (e.retryable, e.reason in _MAY_HAVE_EXPIRED))
 
     def _read(
         self, server: Server, access: Access, span: Span | None, opened: ExitStack
