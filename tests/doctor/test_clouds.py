@@ -27,6 +27,19 @@ def test_a_bucket_is_listed_and_read_and_never_written(request, server):
     assert {request.method for request in proxy.requests} <= {"GET", "HEAD"}
 
 
+@pytest.mark.real
+def test_an_archived_blob_does_not_fail_its_container(azurite):
+    bucket = azurite.new_bucket()
+    bucket.put("data", b"12")
+    with fault_proxy(azurite.endpoint) as proxy:
+        config = bucket.config(proxy.endpoint)
+        config["AzureBlob"][0]["Container"] = bucket.name
+        archived = answer(409, {"x-ms-error-code": "BlobArchived"})
+        proxy.rule = lambda request: archived if request.path.endswith("/data") else None
+
+        assert examine(config)["reading"].status == "skip"
+
+
 def test_an_entry_without_credentials_fails_and_one_without_a_bucket_is_not_checked():
     found = examine({"GCS": [{"Bucket": "lab", "Endpoint": "http://127.0.0.1:1"}, {}]})
 

@@ -145,7 +145,10 @@ def test_a_listing_is_followed_to_its_last_page(cloud, proxy, ferry):
         "2": {"nextPageToken": "3"},
         "3": {"items": [{"name": "d/b", "size": "1"}]},
     }
-    proxy.rule = lambda r: "prefix" in r.query and json_answer(pages[r.query.get("pageToken")])
+    proxy.rule = lambda r: (
+        "prefix" in r.query
+        and json_answer({"kind": "storage#objects"} | pages[r.query.get("pageToken")])
+    )
 
     ferry.stage({"url": cloud.url("d"), "path": "/in", "type": "DIRECTORY"}).check()
 
@@ -175,6 +178,47 @@ def test_a_server_that_answers_200_to_anything_completes_nothing(cloud, proxy, f
     publication = ferry.publish({"path": "/out", "url": cloud.url("r"), "type": "DIRECTORY"})
 
     assert reasons(staging) + reasons(publication) == ["REJECTED"] * 3
+
+
+@on_gcs
+def test_other_json_is_no_page_of_a_listing_and_no_stored_folder(cloud, proxy, ferry):
+    first = {
+        "kind": "storage#objects",
+        "items": [{"name": "d/a", "size": "1"}],
+        "nextPageToken": "2",
+    }
+    cloud.put("d/a", b"1")
+
+    def rule(request):
+        if "prefix" in request.query and "pageToken" not in request.query:
+            return json_answer(first)
+        is_spoiled = "pageToken" in request.query or request.method == "POST"
+        return json_answer({"error": "login"}) if is_spoiled else None
+
+    proxy.rule = rule
+    (ferry.workspace / "out").mkdir(parents=True)
+
+    staging = ferry.stage({"url": cloud.url("d"), "path": "/in", "type": "DIRECTORY"})
+    publication = ferry.publish({"path": "/out", "url": cloud.url("r"), "type": "DIRECTORY"})
+
+    assert reasons(staging) + reasons(publication) == ["REJECTED"] * 2
+
+
+def test_a_signature_in_an_az_url_is_refused_and_not_shown(start):
+    output = {"path": "/out/f", "url": "az://lab/data/f?sv=1&sig=secret"}
+
+    with pytest.raises(InvalidError, match="has a signature") as refusal:
+        start({"AzureBlob": [{"Account": "lab", "Anonymous": True}]}).publish(output)
+
+    assert "secret" not in str(refusal.value)
+
+
+def test_a_sas_url_whose_name_is_not_utf8_is_refused(start):
+    (ferry := start({})).make({"/out/f": b"1"})
+
+    publication = ferry.publish({"path": "/out/f", "url": "http://127.0.0.1:1/c/%E9?sv=1&sig=s"})
+
+    assert reasons(publication) == ["INVALID_TASK"]
 
 
 def test_a_mistyped_output_bucket_is_found_before_the_executors_run(cloud, start):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from tesferry import teams
 from tesferry.documents.versions import plan_version
-from tesferry.errors import quoted
+from tesferry.errors import StorageError, quoted
 from tesferry.v1.config_pb2 import Config
 from tesferry.v1.plan_pb2 import StoragePlan
 from tesferry_cli.doctor.access import skip_as_planner
@@ -12,6 +12,7 @@ from tesferry_cli.doctor.report import Report, Section
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.scheduling.retries import RetryPolicy
 from tesferry_transfer.stores.base import Span
+from tesferry_transfer.stores.curl.failures import ARCHIVED_BLOB
 from tesferry_transfer.stores.drs.store import DrsStore
 from tesferry_transfer.stores.s3.store import S3Store
 from tesferry_transfer.stores.selection import Stores
@@ -60,5 +61,13 @@ def _check_bucket(section: Section, url: str, name: str, stores: Stores) -> None
         if not (first := next(files, None)):
             section.skip("reading", "no file was found.", "Put one there, and run this again.")
     if first:
-        with section.checking("reading"), store.read(f"{url}/{first}", Span(0, 1, "")):
-            section.ok("reading", f"{quoted(first)} can be read.")
+        with section.checking("reading"):
+            try:
+                with store.read(f"{url}/{first}", Span(0, 1, "")):
+                    section.ok("reading", f"{quoted(first)} can be read.")
+            except StorageError as error:
+                if ARCHIVED_BLOB not in str(error):
+                    raise
+                section.skip(
+                    "reading", f"{quoted(first)} is archived.", "Run a task to try another."
+                )

@@ -74,6 +74,8 @@ def s3_object(url: str) -> S3Object:
 
 def bucket_problem(url: str) -> str:
     """What is wrong with the bucket of a URL of one of the BUCKET_SCHEMES, or ""."""
+    if scheme(url) == "az" and _has_sas(url):  # It would become a part of the blob's name.
+        return "has a signature. Use the https:// SAS URL, or put the SAS in the AzureBlob entry."
     pattern, problem = _BUCKETS[scheme(url)]
     return "" if pattern.match(url) else problem
 

@@ -17,6 +17,7 @@ from tesferry_transfer.stores.addresses import Guard
 from tesferry_transfer.stores.base import Download, NoSpansError, Page, Span, Store
 from tesferry_transfer.stores.checksums import DigestPolicy
 from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.curl.failures import ARCHIVED_BLOB
 from tesferry_transfer.stores.curl.request import Origin, Request, Stream, https_ca_file
 from tesferry_transfer.stores.curl.response import Response
 from tesferry_transfer.stores.locators import Locator
@@ -33,7 +34,6 @@ _REMEDIES = {
     403: "Check the login and its permissions. If the URL is signed, it may have expired.",
 }
 _SIGN_AGAIN = "The keys that signed the URL have expired. Sign it again."
-_RESTORE = "The blob is archived. Rehydrate it, and run the task again when that has finished."
 _MAKE_DIRECTORY = "If this is a WebDAV server, create the file's directory first."
 
 
@@ -168,7 +168,7 @@ def _refusal(response: Response, method: str) -> StorageError:
         if refusal.code == "ExpiredToken":
             return response.error(" ExpiredToken", Reason.REASON_ACCESS_DENIED, _SIGN_AGAIN)
     if response.header("x-ms-error-code") == "BlobArchived":
-        return response.error(" BlobArchived", Reason.REASON_REJECTED, _RESTORE)
+        return response.error(" BlobArchived", Reason.REASON_REJECTED, ARCHIVED_BLOB)
     if (method, response.status) == ("PUT", 409):
         return response.error(remedy=_MAKE_DIRECTORY)
     if response.status in (400, 501) and "range" in response.request_headers:

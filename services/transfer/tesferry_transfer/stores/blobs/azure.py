@@ -29,6 +29,7 @@ from tesferry_transfer.stores.blobs.sdk_session import FilePart, SdkSession
 from tesferry_transfer.stores.blobs.store import PAGE_SIZE, Blob, BlobStore
 from tesferry_transfer.stores.content_types import content_type
 from tesferry_transfer.stores.curl.client import CallClient
+from tesferry_transfer.stores.curl.failures import ARCHIVED_BLOB
 from tesferry_transfer.stores.curl.response import Response
 from tesferry_transfer.stores.key_listing import Keys
 
@@ -69,7 +70,7 @@ class AzureContainer(BlobStore):
                 found.size, found.etag, found.last_modified, found.metadata, _MODE
             )
         if found.blob_tier == "Archive":
-            raise StorageError(Reason.REASON_REJECTED, f"it is offline. {azure_refusals.ARCHIVED}")
+            raise StorageError(Reason.REASON_REJECTED, f"it is offline. {ARCHIVED_BLOB}")
         md5 = bytes(found.content_settings.content_md5 or b"")
         if len(md5) != 16 or self._ignores_md5:
             return Blob(info, [], _is_folder(found))

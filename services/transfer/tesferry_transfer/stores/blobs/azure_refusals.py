@@ -5,9 +5,8 @@ import re
 from tesferry.errors import StorageError
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_transfer.stores.blobs.connection import refused_login
+from tesferry_transfer.stores.curl.failures import ARCHIVED_BLOB
 from tesferry_transfer.stores.curl.response import Response
-
-ARCHIVED = "The blob is archived. Rehydrate it, and run the task again when that has finished."
 
 _DENIED, _REJECTED = Reason.REASON_ACCESS_DENIED, Reason.REASON_REJECTED
 _LOGIN_CODES = ("AuthenticationFailed", "InvalidAuthenticationInfo")
@@ -36,7 +35,7 @@ _GROUPS = {
         Reason.REASON_NOT_FOUND,
         "The container does not exist. Check its name, or create it.",
     ),
-    "BlobArchived BlobBeingRehydrated": (_REJECTED, ARCHIVED),
+    "BlobArchived BlobBeingRehydrated": (_REJECTED, ARCHIVED_BLOB),
     "Md5Mismatch Crc64Mismatch": (
         Reason.REASON_SOURCE_CHANGED,
         "The bytes changed on their way. Check the file's writer, the network and any proxy.",

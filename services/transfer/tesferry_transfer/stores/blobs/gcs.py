@@ -106,10 +106,13 @@ class GcsBucket(BlobStore):
                 prefix=prefix,
                 page_token=cursor or None,
                 page_size=1 if just_one else PAGE_SIZE,
-                fields="items(name,size),nextPageToken",
+                fields="kind,items(name,size),nextPageToken",
                 retry=None,
             )
-            sizes = {blob.name: blob.size for blob in next(listing.pages)}
+            page = next(listing.pages)
+            sizes = {blob.name: blob.size for blob in page}
+        if page.raw_page.get("kind") != "storage#objects":  # Any JSON would pass for a last page.
+            raise self._connection.wrong_server()
         return Keys.of(sizes, listing.next_page_token or "")
 
     def get(self, name: str, span: Span) -> AbstractContextManager[Response]:
@@ -146,7 +149,10 @@ class GcsBucket(BlobStore):
 
     def put_folder(self, name: str) -> None:
         with self._connection.using() as bucket:
-            bucket.blob(f"{name}/").upload_from_string(b"", checksum=None, retry=None)
+            marker = bucket.blob(f"{name}/")
+            marker.upload_from_string(b"", checksum=None, retry=None)
+        if not marker.generation:
+            raise self._connection.wrong_server()
 
     def _send_parts(self, url: str, source: Source) -> requests.Response:
         """The last answer. Each part is retried by itself; Google skips bytes that it has."""

@@ -34,7 +34,13 @@ class SasStore(HttpStore):
         locator = Locator.of(url)
         path, _, sas = locator.target.partition("?")
         # Where the path starts with the account, as an emulator's does, the URL comes out the same.
-        first, _, rest = unquote(path[1:]).partition("/")
+        try:
+            first, _, rest = unquote(path[1:], errors="strict").partition("/")
+        except UnicodeDecodeError:
+            raise StorageError(
+                Reason.REASON_INVALID_TASK,
+                "a blob's name must be UTF-8. Correct the URL's escapes.",
+            ) from None
         if not (first and rest):
             raise StorageError(
                 Reason.REASON_INVALID_TASK,

@@ -50,6 +50,7 @@ _STATUSES = dict.fromkeys(_BUSY, _PASSING) | {
     416: _CHANGED,
     507: (Reason.REASON_NO_SPACE, "Free some space on the server."),
 }
+ARCHIVED_BLOB = "The blob is archived. Rehydrate it, and run the task again when that has finished."
 REMEDIES = dict([_DENIED, _MISSING, _CHANGED, _REJECTED, _PASSING])
 
 
