@@ -15,7 +15,7 @@ from tesferry.errors import InvalidError, failure, quoted
 from tesferry.files import paths
 from tesferry.storage import clouds, keys, routes, urls
 from tesferry.storage.keys import Entry
-from tesferry.v1.config_pb2 import Config, GenericS3, Team
+from tesferry.v1.config_pb2 import Config, Team
 from tesferry.v1.failure_pb2 import Reason
 
 log = structlog.get_logger()
@@ -48,11 +48,14 @@ _RETIRED = {
     "sharedpvcname": _TO_STORAGE,
     "s3filesfilesystemid": _TO_STORAGE,
 }
+# By the path of a keys file: what it held when it was last valid, and the fault last logged.
+_last_valid_keys: dict[str, tuple[Config, str]] = {}
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     """The config in a YAML or JSON file, or the defaults, with the environment's settings."""
-    with_keys(GenericS3())  # A faulty keys file should stop start-up, and not the first transfer.
+    if keys_file := _keys_file():
+        _read_keys(keys_file)  # A faulty one should stop start-up, and not the first transfer.
     config = parse_config(b"") if path is None else _read(path)
     for warning in routes.unused_entries(config):
         log.warning("a GenericS3 entry is never used", cause=warning)
@@ -65,16 +68,42 @@ def with_keys(entry: Entry, guest: str = "") -> Entry:
     If TESFERRY_KEYS_FILE names a file that exists, that is a second config. An entry without keys
     takes those of its entry for the same endpoint and bucket, account and container, or host.
     For the team `guest`, only that team's entries count, and otherwise only the top level's.
+    While the file has a mistake, the keys that were last read from it stay in use.
     """
     keyed = copy(entry)
-    if not keys.has_keys(entry) and os.path.exists(path := os.environ.get(KEYS_FILE_VARIABLE, "")):
+    if not keys.has_keys(entry) and (path := _keys_file()):
         keys.lend(_key_donors(path, guest), keyed)
     return keyed
 
 
+def _keys_file() -> str:
+    path = os.environ.get(KEYS_FILE_VARIABLE, "")
+    return path if os.path.exists(path) else ""
+
+
 def _key_donors(keys_file: str, guest: str) -> Config | Team:
-    keys = _read(keys_file)
+    try:
+        keys = _read_keys(keys_file)
+    except InvalidError as error:  # A mistake in one team's entry must not fail every team's tasks.
+        if keys_file not in _last_valid_keys:
+            raise
+        keys, logged = _last_valid_keys[keys_file]
+        if str(error) != logged:
+            log.error("the keys file is invalid, so its earlier keys stay in use", cause=str(error))
+            _last_valid_keys[keys_file] = keys, str(error)
     return next((team for team in keys.teams if team.name == guest), Team()) if guest else keys
+
+
+def _read_keys(keys_file: str) -> Config:
+    try:
+        keys = _read(keys_file)
+    except InvalidError as error:
+        for problem in error.failures:
+            if problem.field:  # It would otherwise be taken for a key of the config.
+                problem.field += " in the keys file"
+        raise
+    _last_valid_keys[keys_file] = keys, ""
+    return keys
 
 
 def _read(path: str | os.PathLike[str]) -> Config:

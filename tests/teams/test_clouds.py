@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tesferry import InvalidError
+from tesferry.config import load_config
 from tests.support.drs import HOST, json_answer
 from tests.support.ferry import reasons, running_ferry
 from tests.support.proxy import fault_proxy
@@ -81,3 +82,29 @@ def test_the_processs_own_identity_is_not_a_teams(store, stage, tmp_path, monkey
     own = entries(store, identity, identity | {"TenantID": "t", "ClientID": "c"})
 
     assert (reasons(stage(url, {}, own)), store.requests) == (["NOT_ALLOWED"], [])
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    ["{Name: Lab-B}", "{Name: lab-b, GenericS3: [{Key: alone}]}", "{Nam: lab-b}", "{Name: lab-b"],
+)
+def test_a_mistake_in_anothers_keys_leaves_a_team_its_own(
+    store, stage, tmp_path, monkeypatch, mistake
+):
+    def install(token, other):
+        own = {"Name": "lab-a", "DRS": entries(store, drs={"Token": token})["DRS"]}
+        (tmp_path / "keys").write_text(f"Teams: [{json.dumps(own)}, {other}]")
+
+    def token_sent():
+        assert reasons(stage(DRS, {}, entries(store))) == ["NOT_FOUND"]
+        return store.requests[-1].headers["Authorization"]
+
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys"))
+    install("old", "{Name: lab-b}")
+    load_config()
+    install("new", mistake)
+    assert token_sent() == "Bearer old"
+    with pytest.raises(InvalidError, match=r"in the keys file|/keys"):
+        load_config()
+    install("new", "{Name: lab-b}")
+    assert token_sent() == "Bearer new"
