@@ -115,11 +115,15 @@ def _read(path: str | os.PathLike[str]) -> Config:
             Reason.REASON_INVALID_CONFIG,
             f"{quoted(str(path))} cannot be read: {error.strerror}. Check the config's path.",
         ) from None
-    return parse_config(data, str(path))
+    return _parse(data, str(path), str(path))
 
 
 def parse_config(data: bytes, source: str = "the config") -> Config:
     """As `load_config`, from bytes. Funnel's other sections are skipped, and named in the log."""
+    return _parse(data, source, path="")
+
+
+def _parse(data: bytes, source: str, path: str) -> Config:
     ignored: list[str] = []
 
     def unknown(message: Descriptor, key: str, place: str) -> str | None:
@@ -139,7 +143,7 @@ def parse_config(data: bytes, source: str = "the config") -> Config:
     _apply_environment(config)
     if config.worker.work_dir.startswith("~"):
         config.worker.work_dir = os.path.expanduser(config.worker.work_dir)
-    if problems := list(_problems(config)) or list(_team_problems(config)):
+    if problems := list(_problems(config)) or list(_team_problems(config, path)):
         raise InvalidError.from_failures(
             failure(Reason.REASON_INVALID_CONFIG, message, field=field)
             for field, message in problems
@@ -163,11 +167,14 @@ def _apply_environment(config: Config) -> None:
         config.kubernetes.worker_image = config.kubernetes.worker_image or image
 
 
-def _team_problems(config: Config) -> Iterator[tuple[str, str]]:
+def _team_problems(config: Config, path: str) -> Iterator[tuple[str, str]]:
+    named = {"the config": path, "the keys file": os.environ.get(KEYS_FILE_VARIABLE, "")}
+    files = {what: os.path.abspath(each) for what, each in named.items() if each}
     for index, team in enumerate(config.teams):
         own = teams.config_for(config, team.name)
         own.transfer.ClearField("mount_roots")  # They are its volumeMounts, which planning checks.
-        for field, message in (*_problems(own), *team_checks.team_problems(config, team, own)):
+        problems = *_problems(own), *team_checks.team_problems(config, team, own, files)
+        for field, message in problems:
             yield f"Teams[{index}].{field}", message
 
 

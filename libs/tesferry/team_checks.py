@@ -1,7 +1,7 @@
 """The rules of a config's `Teams`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from ipaddress import ip_network
 
 from tesferry import teams
@@ -33,8 +33,13 @@ def name_problems(config: Config) -> Iterator[Problem]:
         seen.add(team.name)
 
 
-def team_problems(config: Config, team: Team, own: Config) -> Iterator[Problem]:
-    """Those of one team, whose config is `own`. Fields are named from the team's entry."""
+def team_problems(
+    config: Config, team: Team, own: Config, files: Mapping[str, str]
+) -> Iterator[Problem]:
+    """Those of one team, whose config is `own`. Fields are named from the team's entry.
+
+    `files` describes each path on this machine that holds other teams' keys.
+    """
     if team.HasField("max_active") and not team.max_active:
         yield "MaxActive", "must be positive. Omit it for no limit of the team's own."
     issuers = [each.issuer for each in config.gateway.oidc]
@@ -53,16 +58,19 @@ def team_problems(config: Config, team: Team, own: Config) -> Iterator[Problem]:
                 f"{quoted(rule)} is not within the top level's AllowHosts, which a team can only "
                 "narrow. Add it there too.",
             )
-    yield from _overlaps(config, own)
+    yield from _overlaps(config, own, files)
 
 
-def _overlaps(config: Config, own: Config) -> Iterator[Problem]:
+def _overlaps(config: Config, own: Config, files: Mapping[str, str]) -> Iterator[Problem]:
     namespace, top = own.kubernetes.jobs_namespace, config.kubernetes
     if namespace and namespace in (top.namespace, top.jobs_namespace):
         yield "Kubernetes.JobsNamespace", "is the top level's. Give the team its own."
     base = own.shared_volume.container_base_path
     private = {"Worker.WorkDir": config.worker.work_dir}
     private |= {f"{key} of the top level": path for key, path in teams.login_files(config)}
+    if not own.kubernetes.sidecar.transfer_claim:  # A claim's path is one inside the team's Pods.
+        private |= files
+        private["the SharedVolume of the top level"] = config.shared_volume.container_base_path
     for team in config.teams:
         if team.name != own.serves_team and namespace == team.kubernetes.jobs_namespace != "":
             yield "Kubernetes.JobsNamespace", f"is also that of {team.name}. Give each its own."

@@ -1,9 +1,12 @@
 """What a team inherits, and what a config with teams may not say."""
 
+import json
+
 import pytest
 from google.protobuf.json_format import MessageToDict
 
 from tesferry import InvalidError, teams
+from tesferry.config import load_config
 from tesferry.v1.config_pb2 import Config
 from tesferry_planner.service import PlannerService
 from tests.support.services import client_of, config_of, task_of
@@ -168,6 +171,30 @@ def test_a_mistake_names_its_field(team, field):
     with pytest.raises(InvalidError) as refusal:
         PlannerService(config_of(document))
     assert refusal.value.failures[0].field.startswith(field)
+
+
+@pytest.mark.parametrize(
+    ("directory", "held"),
+    [("config", "the config"), ("keys", "the keys file"), ("top", "the SharedVolume of the top")],
+)
+def test_a_teams_shared_volume_holds_nothing_of_the_operators(
+    tmp_path, monkeypatch, directory, held
+):
+    def volume(name):
+        return {"SharedVolume": {"HostBasePath": "/s", "ContainerBasePath": str(tmp_path / name)}}
+
+    def load(**team):
+        document = volume("top") | {"Teams": [{"Name": "lab"} | team]}
+        (tmp_path / "config/file").write_text(json.dumps(document))
+        return load_config("config/file")
+
+    (tmp_path / "config").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", "keys/file")
+    with pytest.raises(InvalidError, match=rf"Teams\[0\].SharedVolume: holds {held}"):
+        load(**volume(directory))
+    assert load(**volume("own"))
+    assert load(**volume(directory), Kubernetes={"Sidecar": {"TransferClaim": "own"}})
 
 
 @pytest.fixture(scope="module")
