@@ -57,8 +57,10 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     if keys_file := _keys_file():
         _read_keys(keys_file)  # A faulty one should stop start-up, and not the first transfer.
     config = parse_config(b"") if path is None else _read(path)
-    for warning in routes.unused_entries(config):
-        log.warning("a GenericS3 entry is never used", cause=warning)
+    sections = {f"Teams[{index}].": team.generic_s3 for index, team in enumerate(config.teams)}
+    for place, entries in ({"": config.generic_s3} | sections).items():
+        for warning in routes.unused_entries(Config(generic_s3=entries)):
+            log.warning("a GenericS3 entry is never used", cause=place + warning)
     return config
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from google.protobuf.json_format import MessageToDict
+from structlog.testing import capture_logs
 
 from tesferry import InvalidError, teams
 from tesferry.config import load_config
@@ -195,6 +196,14 @@ def test_a_teams_shared_volume_holds_nothing_of_the_operators(
         load(**volume(directory))
     assert load(**volume("own"))
     assert load(**volume(directory), Kubernetes={"Sidecar": {"TransferClaim": "own"}})
+
+
+def test_a_teams_entry_that_is_never_used_gets_a_warning(tmp_path):
+    team = {"Name": "lab", "GenericS3": [STORE | {"Bucket": "own", "Key": key} for key in "ab"]}
+    (tmp_path / "config").write_text(json.dumps({"Teams": [team]}))
+    with capture_logs() as logs:
+        load_config(tmp_path / "config")
+    assert [each["cause"].partition(":")[0] for each in logs] == ["Teams[0].GenericS3[1]"]
 
 
 @pytest.fixture(scope="module")
