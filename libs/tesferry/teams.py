@@ -159,16 +159,24 @@ def _add_workspace(top: StorageConfig, own: StorageConfig) -> None:
     """A claim is looked up in the team's namespace, so only one that picks its volume is access."""
     if own.workspace_volume:
         return
-    own.volumes.extend(_named(top.volumes, top.workspace_volume))
+    own.volumes.extend(
+        volume
+        for volume in _named(top.volumes, top.workspace_volume)
+        if not _picks_its_volume(_part(_part(volume, "ephemeral"), "volumeClaimTemplate"))
+    )
     own.volume_claim_templates.extend(
         template
         for template in top.volume_claim_templates
         if _text(_part(template, "metadata"), "name") == top.workspace_volume
-        and not {"volumeName", "selector"} & set(_part(template, "spec").keys())
+        and not _picks_its_volume(template)
     )
     declared = (*own.volumes, *(_part(each, "metadata") for each in own.volume_claim_templates))
     if any(_named(declared, top.workspace_volume)):
         own.workspace_volume = top.workspace_volume
+
+
+def _picks_its_volume(claim: Struct) -> bool:
+    return any(key in _part(claim, "spec") for key in ("volumeName", "selector"))
 
 
 def _add_shared(entry: GenericS3, top: StorageConfig, own: Config) -> None:

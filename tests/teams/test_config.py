@@ -116,6 +116,22 @@ def test_the_default_team_has_the_top_level_and_no_other_teams_keys():
     assert teams.config_for(config, "default") == config_of(OPERATOR)
 
 
+@pytest.mark.parametrize("is_ephemeral", [False, True])
+@pytest.mark.parametrize(
+    ("key", "is_inherited"),
+    [("storageClassName", True), ("volumeName", False), ("selector", False)],
+)
+def test_a_workspace_that_picks_its_volume_is_not_inherited(is_ephemeral, key, is_inherited):
+    claim = {"spec": {key: {"matchLabels": {"of": "operator"}} if key == "selector" else "a"}}
+    if is_ephemeral:
+        storage = {"volumes": [{"name": "work", "ephemeral": {"volumeClaimTemplate": claim}}]}
+    else:
+        storage = {"volumeClaimTemplates": [claim | {"metadata": {"name": "work"}}]}
+    storage["WorkspaceVolume"] = "work"
+    own = config_of_team({"Kubernetes": {"Storage": storage}}).kubernetes.storage
+    assert MessageToDict(own) == (storage if is_inherited else {})
+
+
 def test_a_shared_bucket_brings_only_its_read_mount():
     entry = STORE | {
         "Bucket": "reference",
