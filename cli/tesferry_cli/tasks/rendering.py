@@ -72,7 +72,7 @@ def _executor_lines(executor: Document, report: Document) -> Iterator[str]:
 
 
 def _file_lines(listed: Document) -> Iterator[str]:
-    files = sorted(listed["files"], key=lambda file: not file["failure"])
+    files = listed["files"]
     rows = [
         (
             file["path"],

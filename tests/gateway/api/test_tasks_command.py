@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import shell
 from tests.support.processes import BIN, background, installed, wait_until
-from tests.support.proxy import answer, fault_proxy
+from tests.support.proxy import answer, fault_proxy, stall
 
 
 def environment(tes):
@@ -245,3 +245,38 @@ def test_a_report_is_as_private_as_its_task_and_holds_no_secret(served, tes):
     assert len(admin.printed(task_id)) == len(url) + 1
     assert other.send("GET", f"/tesferry/v1/tasks/{task_id}/report").status == 404
     assert other.using(key="").send("GET", f"/tesferry/v1/tasks/{task_id}/report").status == 401
+
+
+def test_a_report_lists_an_input_that_is_still_being_copied(serve, moto):
+    bucket = moto.new_bucket()
+    inputs = [
+        {"path": "/i/note", "content": "hi"},
+        {"path": "/i/slow", "url": bucket.put("slow", b"x")},
+    ]
+
+    with fault_proxy(moto.endpoint, lambda request: stall()) as proxy:
+        tes = serve({"GenericS3": [bucket.entry(Endpoint=proxy.endpoint)]}).caller("ada")
+        task_id = tes.create(inputs=inputs, executors=[shell("true")])
+
+        def routes():
+            return [(f["path"], f["route"]) for f in tes.report(task_id)["inputs"]["files"]]
+
+        wait_until(lambda: ("/i/note", "inline") in routes())
+        assert routes() == [("/i/slow", ""), ("/i/note", "inline")]
+        tes.cancel(task_id)
+        tes.wait(task_id)
+
+
+def test_a_report_lists_failed_and_missing_outputs_before_the_others(serve, share):
+    tes = serve({"MissingOutputs": "warn"}).caller("ada")
+    (share / "file").touch()
+    outputs = [
+        {"path": "/o/*.txt", "path_prefix": "/o", "url": "/shared/texts"},
+        {"path": "/o/missing", "url": "/shared/missing"},
+        {"path": "/o/refused", "url": "/shared/file/refused"},
+    ]
+    task_id = tes.create(executors=[shell("touch o/a.txt o/refused")], outputs=outputs)
+
+    files = tes.report(tes.wait(task_id)["id"])["outputs"]["files"]
+
+    assert [file["path"] for file in files] == ["/o/refused", "/o/missing", "/o/a.txt"]

@@ -149,11 +149,19 @@ def _exit_code(run: ExecutorLog) -> int | None:
 
 
 def _files(transfers: Transfers, entries: Sequence[Input] | Sequence[Output]) -> Document:
-    """Until a file has gone somewhere, the task's own entries stand in."""
-    if transfers.files:
-        return {"files": list(map(_file, transfers.files)), "has_more": transfers.has_more_files}
-    listed = [FileResult(path=each.path, url=each.url) for each in entries[:LISTED_FILES]]
-    return {"files": list(map(_file, listed)), "has_more": len(entries) > LISTED_FILES}
+    """Failures come first, and then the entries of which no file has gone anywhere."""
+    files, unmoved = transfers.files, []
+    if not transfers.has_more_files:
+        indexes, paths = {file.index for file in files if file.path}, {file.path for file in files}
+        unmoved = [
+            FileResult(path=entry.path, url=entry.url)
+            for index, entry in enumerate(entries)
+            if index not in indexes and entry.path not in paths
+        ]
+    room = max(LISTED_FILES - len(files), 0)
+    listed = sorted([*unmoved[:room], *files], key=lambda file: not file.HasField("failure"))
+    has_more = transfers.has_more_files or len(unmoved) > room
+    return {"files": list(map(_file, listed)), "has_more": has_more}
 
 
 def _file(file: FileResult) -> Document:
