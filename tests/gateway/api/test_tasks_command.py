@@ -10,6 +10,7 @@ import pytest
 from tests.support.commands import shell
 from tests.support.processes import BIN, background, installed, wait_until
 from tests.support.proxy import answer, fault_proxy, stall
+from tests.support.tes import Tes, gateway_process
 
 
 def environment(tes):
@@ -280,3 +281,23 @@ def test_a_report_lists_failed_and_missing_outputs_before_the_others(serve, shar
     files = tes.report(tes.wait(task_id)["id"])["outputs"]["files"]
 
     assert [file["path"] for file in files] == ["/o/refused", "/o/missing", "/o/a.txt"]
+
+
+def test_an_executor_after_one_that_a_shutdown_stopped_has_not_run(tmp_path):
+    config = tmp_path / "config.json"
+    database, work_dir = f"sqlite:///{tmp_path}/tasks.db", str(tmp_path / "workspaces")
+    config.write_text(
+        json.dumps({"Gateway": {"Database": database}, "Worker": {"WorkDir": work_dir}})
+    )
+    flags = "--config", config, "--runtime", "process", "--no-auth", "--grace", 0
+
+    with gateway_process(*flags) as first:
+        tes = Tes(first.url)
+        task_id = tes.create(executors=[shell("echo begun; sleep 600"), shell("true")])
+        wait_until(lambda: tes.printed(task_id))
+        first.process.terminate()
+        first.process.wait()
+    with gateway_process(*flags) as second:
+        shown = tasks(Tes(second.url), "get", task_id).stdout
+
+    assert re.findall(r"Result: +(.*)", shown) == ["exit code 143", "not run"]

@@ -116,3 +116,18 @@ def test_another_site_may_link_to_a_page_and_do_no_more(tes):
 
 def test_without_logins_there_is_nothing_to_sign_in_to(serve):
     assert is_signed_in(Tes(serve(no_auth=True).url, prefix="/ui"))
+
+
+def test_the_timeline_marks_the_step_that_failed(tes, share):
+    (share / "file").touch()
+    failures = {
+        "Staging": {"inputs": [{"path": "/i/f", "url": "/shared/missing"}]},
+        "executors[0]": {"executors": [shell("exit 1")]},
+        "Publishing": {"outputs": [{"path": "/o/f", "url": "/shared/file/f"}]},
+    }
+    browser = signed_in(tes)
+
+    for step, change in failures.items():
+        task_id = tes.wait(tes.create(**{"executors": [shell("touch o/f")]} | change))["id"]
+        page = browser.send("GET", f"/tasks/{task_id}").data.decode()
+        assert re.findall(r'<span>(\S+)</span>\s*<svg class="failed', page) == [step]

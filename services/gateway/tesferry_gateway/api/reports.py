@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from tesferry.storage import urls
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import OutputSizes, Phase, TaskTrace, Transfers
 from tesferry.v1.task_pb2 import Executor, ExecutorLog, Input, Output, State, Task, TaskLog
 from tesferry.v1.transfer_pb2 import CacheUse, FileResult, Route
@@ -59,7 +60,7 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
     report: Document = heading_of(found) | redact_urls(
         {
             "summary": _summary(task, trace, runs, waiting) + _caveat(task, system_logs),
-            "timeline": list(_timeline(found, trace, runs)),
+            "timeline": _with_failures(list(_timeline(found, trace, runs)), task, trace),
             "executors": [_executor(executor) for executor in task.executors],
             "inputs": _files(trace.inputs, task.inputs),
             "outputs": _files(trace.outputs, task.outputs),
@@ -71,7 +72,9 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
         report["executors"][index]["run"] = _run(task.executors[index], run, sizes, raw_output)
     last_phase = trace.phases[-1].phase if trace.phases else None
     was_cut_off = task.state == State.SYSTEM_ERROR and last_phase == Phase.PHASE_EXECUTING
-    if was_cut_off and len(runs) < len(task.executors):
+    ran = zip(runs, task.executors, strict=False)
+    could_go_on = all(executor.ignore_error or not run.exit_code for run, executor in ran)
+    if was_cut_off and could_go_on and len(runs) < len(task.executors):
         report["executors"][len(runs)]["may_have_run"] = True
     return report
 
@@ -113,6 +116,23 @@ def _timeline(
                 yield step(
                     f"executors[{index}]", run.start_time, run.end_time or until, _exit_code(run)
                 )
+
+
+def _with_failures(steps: list[Document], task: Task, trace: TaskTrace) -> list[Document]:
+    """A task ends in the step that failed, except that verifying follows a failure to publish."""
+    # A published file has a type, unless it was beyond the trace's list until its verdict came.
+    failed = {
+        "verifying"
+        if file.type or file.failure.reason == Reason.REASON_NOT_VERIFIED
+        else "publishing"
+        for file in trace.outputs.files
+        if file.HasField("failure")
+    }
+    if task.state == State.SYSTEM_ERROR and not failed:
+        failed = {steps[-1]["step"]}
+    return [
+        step | {"has_failed": bool(step["exit_code"]) or step["step"] in failed} for step in steps
+    ]
 
 
 def _executor(executor: Executor) -> Document:
