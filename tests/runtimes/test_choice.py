@@ -1,8 +1,10 @@
 import shutil
+import subprocess
 
 import pytest
 
-from tests.support.commands import IMAGE
+from tests.support.commands import IMAGE, Ending
+from tests.support.processes import BIN
 
 TASK = {"executors": [{"image": IMAGE, "command": ["/bin/sh", "-c", ":"]}]}
 
@@ -38,3 +40,16 @@ def test_a_chosen_runtime_that_does_not_work_says_why(tesferry, tools, name, cau
     ending = tesferry("run", "--runtime", name, **TASK)
     assert (ending.code, ending.stdout) == (1, "")
     assert cause in ending.stderr
+
+
+def test_exit_codes_count_under_a_parent_that_ignores_sigchld(tesferry, tools):
+    """Both the executor's and that of the docker that does not work."""
+    failing = {"executors": [{"image": IMAGE, "command": ["/bin/sh", "-c", "exit 3"]}]}
+    parent = ["/bin/bash", "-c", 'trap "" CHLD; exec "$@"', "parent"]
+    command = [*parent, BIN / "tesferry", *tesferry.arguments("run", [], failing)]
+
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+
+    ending = Ending(done.returncode, done.stdout, done.stderr)
+    assert (ending.code, ending.state, ending.exit_codes) == (1, "EXECUTOR_ERROR", [3])
+    assert ending.log["metadata"] == {"runtime": "process"}

@@ -1,6 +1,7 @@
 """Choosing a runtime that works on this machine."""
 
 import os
+import signal
 
 import structlog
 
@@ -24,7 +25,11 @@ def choose_runtime(
     """The runtime of that name, or else the best that works.
 
     `process` is never the default with `isolated`, and is refused if the config has `Teams`.
+    Call it on the main thread.
     """
+    # A parent can pass on an ignored SIGCHLD, under which every child's exit code reads as 0.
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     config = config or Config()
     if name:
         return _runtime(name, config)
