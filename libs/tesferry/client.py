@@ -7,7 +7,7 @@ from functools import partial
 from typing import NoReturn, Self, TypeVar
 
 from tesferry import teams
-from tesferry.errors import ServiceError, TesferryError
+from tesferry.errors import InvalidError, ServiceError, TesferryError, quoted
 from tesferry.outcomes import Publication, Staging, Verification
 from tesferry.process.cancellation import CancelToken
 from tesferry.rpc import parts, shards
@@ -132,7 +132,7 @@ class Client:
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).StageInputs
         request = StageInputsRequest(
-            plan=plan, workspace=os.fspath(workspace), cache_binding=cache_binding
+            plan=plan, workspace=_path_of(workspace), cache_binding=cache_binding
         )
         if self._first_answer_timeout:
             request.first_answer_timeout.FromNanoseconds(int(self._first_answer_timeout * 1e9))
@@ -162,7 +162,7 @@ class Client:
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).PublishOutputs
         request = PublishOutputsRequest(
-            plan=plan, workspace=os.fspath(workspace), executor_failed=executor_failed
+            plan=plan, workspace=_path_of(workspace), executor_failed=executor_failed
         )
         entry_paths = {entry.path for entry in plan.outputs}
 
@@ -234,7 +234,7 @@ class Client:
         """Delete a workspace. One that is already gone is no error."""
         transfer = self._connection("transfer")
         method = transfer_pb2_grpc.TransferStub(transfer.channel).RemoveWorkspace
-        request = RemoveWorkspaceRequest(task_id=task_id, workspace=os.fspath(workspace))
+        request = RemoveWorkspaceRequest(task_id=task_id, workspace=_path_of(workspace))
         transfer.repeat(lambda: transfer.unary(method, request), cancel)
 
     def submit(
@@ -361,6 +361,19 @@ class Client:
                 f"this client has no {service} address. Pass Client({service}=...).",
             )
         return self._connections[service]
+
+
+def _path_of(workspace: Workspace) -> str:
+    path = os.fspath(workspace)
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        raise InvalidError(
+            Reason.REASON_INVALID_REQUEST,
+            f"{quoted(path)} is not valid UTF-8. Rename it, or choose another directory.",
+            field="workspace",
+        ) from None
+    return path
 
 
 def _has_summary(response: StageInputsResponse | PublishOutputsResponse) -> bool:

@@ -243,3 +243,13 @@ def test_a_task_that_could_only_lose_work_is_refused(tesferry, executors, field)
 
     assert (ending.code, ending.stdout) == (2, "")
     assert f"error: {field}: " in ending.stderr
+
+
+@pytest.mark.parametrize("command", [("run", "--runtime", "process"), ("stage",), ("publish",)])
+def test_a_workspace_whose_name_is_not_utf_8_is_named_as_the_cause(tesferry, tmp_path, command):
+    (workspace := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+
+    ending = tesferry(*command, "--work-dir", workspace)
+
+    assert (ending.code, ending.state) == (1, "SYSTEM_ERROR")
+    assert "is not valid UTF-8" in ending.system_logs
