@@ -106,3 +106,27 @@ def test_a_tasks_text_stays_text_hides_its_secrets_and_fits_any_window(page, tes
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
     expect(page.locator("#outputs tbody tr")).to_contain_text(["acknowledged"])
+
+
+def test_a_refresh_keeps_the_readers_place_and_catches_up_after_a_selection(page, tes, share):
+    gate = f"gate() {{ until [ -e {share}/$1 ]; do sleep 0.05; done; }}\n"
+    script = gate + "# a long command\n" * 40 + "echo first; gate more; echo second; gate end"
+    task_id = tes.create(executors=[shell(script)])
+    log, command, state = map(page.locator, (".log", ".command", "h1 .state"))
+    sign_in(page, tes, f"/ui/tasks/{task_id}")
+    expect(log).to_have_text("first")
+    expect(state).to_have_text("Running")
+
+    page.evaluate("document.querySelector('.command').scrollTop = 100")
+    page.evaluate("document.querySelector('.log').focus()")
+    (share / "more").touch()
+    expect(log).to_contain_text("second")
+    expect(command).to_have_js_property("scrollTop", 100)
+    expect(log).to_be_focused()
+
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.facts code'))")
+    (share / "end").touch()
+    expect(page.locator(".summary.complete")).to_be_visible()
+    assert page.evaluate("getSelection().toString()") == task_id
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(state).to_have_text("Complete")

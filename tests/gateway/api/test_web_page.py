@@ -131,3 +131,18 @@ def test_the_timeline_marks_the_step_that_failed(tes, share):
         task_id = tes.wait(tes.create(**{"executors": [shell("touch o/f")]} | change))["id"]
         page = browser.send("GET", f"/tasks/{task_id}").data.decode()
         assert re.findall(r'<span>(\S+)</span>\s*<svg class="failed', page) == [step]
+
+
+def test_a_log_is_shown_without_a_terminals_escape_sequences(tes):
+    script = r"printf '\033[1;31merror\033(B\033[m: no index\033[K\n'"
+    task_id = tes.wait(tes.create(executors=[shell(script)]))["id"]
+
+    page = signed_in(tes).send("GET", f"/tasks/{task_id}").data.decode()
+
+    assert "\nerror: no index\n</pre>" in page
+
+
+def test_a_task_with_a_blank_name_has_a_link_that_can_be_seen(tes):
+    task_id = tes.create(name=" ", executors=[shell("true")])
+
+    assert f">{task_id}</a>" in signed_in(tes).send("GET", "/").data.decode()
