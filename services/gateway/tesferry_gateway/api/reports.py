@@ -168,7 +168,7 @@ def _exit_code(run: ExecutorLog) -> int | None:
     return run.exit_code if run.HasField("exit_code") else None
 
 
-def _files(transfers: Transfers, entries: Sequence[Input] | Sequence[Output]) -> Document:
+def _files(transfers: Transfers, entries: Sequence[Input | Output]) -> Document:
     """Failures come first, and then the entries of which no file has gone anywhere."""
     files, unmoved = transfers.files, []
     if not transfers.has_more_files:
