@@ -17,8 +17,7 @@ from tesferry.v1.task_pb2 import State, Task
 from tesferry_cli.commands import options
 from tesferry_cli.tasks import rendering
 from tesferry_cli.tasks.gateway_client import GatewayClient
-from tesferry_cli.tasks.output import Chunk, OutputFollower
-from tesferry_cli.terminal import printable
+from tesferry_cli.tasks.output import OutputFollower, OutputPrinter
 
 _POLL_SECONDS = 1
 
@@ -59,7 +58,10 @@ def _gateway_options(command: options.Command) -> options.Command:
         key = key or os.environ.get("TESFERRY_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise click.UsageError("TESFERRY_KEY must be one line of ASCII text.")
-        command(gateway=GatewayClient(server, key, tls_ca), **values)
+        try:
+            command(gateway=GatewayClient(server, key, tls_ca), **values)
+        except BrokenPipeError:  # The reader has had enough, as `head` does.
+            sys.exit(1)
 
     return with_gateway
 
@@ -135,12 +137,12 @@ def logs(task_id: str, follow: bool, gateway: GatewayClient, as_json: bool) -> N
     if follow:
         _follow(gateway, task_id, as_json)
         return
-    report = gateway.report(task_id)
+    report, printer = gateway.report(task_id), OutputPrinter(as_json)
     chunks = list(OutputFollower().new_in(report))
     for chunk in chunks:
-        _show(chunk, as_json)
+        printer.show(chunk)
     if not chunks:
-        _tell(f"There is no output. {report['state']}: {report['summary']}")
+        printer.tell(f"There is no output. {report['state']}: {report['summary']}")
 
 
 @tasks.command()
@@ -166,32 +168,20 @@ def cancel(task_ids: list[str], gateway: GatewayClient, as_json: bool) -> None:
 
 
 def _follow(gateway: GatewayClient, task_id: str, as_json: bool) -> None:
-    follower, told, report = OutputFollower(), "", gateway.report(task_id)
-    while True:
-        news = f"{report['state']}: {report['summary']}"
-        if news != told and not report["end_time"]:
-            _tell(told := news)
-        for chunk in follower.new_in(report):
-            _show(chunk, as_json)
-        if report["end_time"]:
-            _tell(news)
-            sys.exit(0 if report["state"] == "COMPLETE" else 1)
-        time.sleep(_POLL_SECONDS)
-        report = gateway.report(task_id, is_patient=True)
-
-
-def _show(chunk: Chunk, as_json: bool) -> None:
-    """Each stream goes to its own, and unchanged unless that is a terminal."""
-    if as_json:
-        click.echo(json.dumps(chunk._asdict()))
-        return
-    if chunk.skipped_bytes:
-        source = f"executors[{chunk.executor}].{chunk.stream}"
-        _tell(f"{chunk.skipped_bytes} bytes of {source} are left out here.")
-    stream = getattr(sys, chunk.stream)
-    text = printable(chunk.text, keep="\t\n\r") if stream.isatty() else chunk.text
-    click.echo(text.encode(), stream, nl=False)
-
-
-def _tell(line: str) -> None:
-    click.echo(f"tesferry: {printable(line)}", err=True)
+    printer, follower, told = OutputPrinter(as_json), OutputFollower(), ""
+    try:
+        report = gateway.report(task_id)
+        while True:
+            news = f"{report['state']}: {report['summary']}"
+            if news != told and not report["end_time"]:
+                printer.tell(told := news)
+            for chunk in follower.new_in(report):
+                printer.show(chunk)
+            if report["end_time"]:
+                printer.tell(news)
+                sys.exit(0 if report["state"] == "COMPLETE" else 1)
+            time.sleep(_POLL_SECONDS)
+            report = gateway.report(task_id, is_patient=True)
+    except KeyboardInterrupt:
+        printer.tell(f"The task goes on. `tesferry tasks cancel {task_id}` stops it.")
+        sys.exit(1)

@@ -1,5 +1,6 @@
 """A client of the gateway's HTTP API."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -28,10 +29,10 @@ _PATIENT = urllib3.Retry(
 
 
 class GatewayClient:
-    """`server` may end in TES's prefix, as engines want it. A refusal raises its own message."""
+    """`server` may end as engines or browsers have it. A refusal raises its own message."""
 
     def __init__(self, server: str, key: str, ca_file: str | None) -> None:
-        self._server = server.rstrip("/").removesuffix(_TES).removesuffix("/v1")
+        self._server = re.sub(f"(?<!/)({_TES}|/v1|/ui)$", "", server.rstrip("/"))
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._pool = urllib3.PoolManager(headers=headers, timeout=_TIMEOUT, ca_certs=ca_file)
 
@@ -83,6 +84,7 @@ class GatewayClient:
             message = f"{server} answered {response.status}, and not as a gateway. Check the URL."
         if response.status == 401:
             message += "\nThis command takes its key from TESFERRY_KEY or --key-file."
+            raise ServiceError(Reason.REASON_UNAUTHENTICATED, message)
         kind = InvalidError if response.status == 400 else ServiceError
         raise kind(Reason.REASON_REJECTED, message)
 

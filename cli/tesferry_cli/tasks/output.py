@@ -1,9 +1,14 @@
 """Following executors' output, of which each report has only the end."""
 
+import json
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import click
+
 from tesferry_cli.tasks.gateway_client import Document
+from tesferry_cli.terminal import printable
 
 
 class Chunk(NamedTuple):
@@ -28,6 +33,31 @@ class OutputFollower:
                     self._seen[key] = size
                     text = tail[-new:].decode(errors="replace")
                     yield Chunk(index, stream, text, max(new - len(tail), 0))
+
+
+class OutputPrinter:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._is_mid_line = False
+
+    def show(self, chunk: Chunk) -> None:
+        """Each stream goes to its own, and unchanged unless that is a terminal."""
+        if self._as_json:
+            click.echo(json.dumps(chunk._asdict()))
+            return
+        if chunk.skipped_bytes:
+            source = f"executors[{chunk.executor}].{chunk.stream}"
+            self.tell(f"{chunk.skipped_bytes} bytes of {source} are left out here.")
+        stream = getattr(sys, chunk.stream)
+        text = printable(chunk.text, keep="\t\n\r") if stream.isatty() else chunk.text
+        if text and (stream is sys.stderr or stream.isatty()):
+            self._is_mid_line = not text.endswith("\n")
+        click.echo(text.encode(), stream, nl=False)
+
+    def tell(self, line: str) -> None:
+        """On a line of its own in stderr, even if an executor has not finished its line there."""
+        start, self._is_mid_line = "\n" if self._is_mid_line else "", False
+        click.echo(f"{start}tesferry: {printable(line)}", err=True)
 
 
 def _as_written(text: str, size: int) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from subprocess import PIPE
 
 import pytest
@@ -301,3 +302,51 @@ def test_an_executor_after_one_that_a_shutdown_stopped_has_not_run(tmp_path):
         shown = tasks(Tes(second.url), "get", task_id).stdout
 
     assert re.findall(r"Result: +(.*)", shown) == ["exit code 143", "not run"]
+
+
+def test_a_reader_that_has_left_is_no_error_to_report(tes):
+    task_id = tes.create(executors=[shell("echo out")])
+    tes.wait(task_id)
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = BIN / "tesferry", "tasks", "logs", task_id
+
+    with background(*command, env=environment(tes), stdout=writer, stderr=PIPE) as process:
+        os.close(writer)
+        assert (process.communicate()[1], process.returncode) == (b"", 1)
+
+
+def test_ctrl_c_says_on_a_line_of_its_own_that_the_task_goes_on(tes):
+    task_id = tes.create(executors=[shell("printf '50%%' >&2; echo begun; sleep 600")])
+    wait_until(lambda: tes.printed(task_id))
+    # A shell's background job inherits an ignored SIGINT.
+    command = "env", "--default-signal=INT", BIN / "tesferry", "tasks", "logs", task_id, "--follow"
+
+    with background(*command, env=environment(tes), stderr=PIPE, text=True) as follower:
+        assert follower.stderr.readline().startswith("tesferry: RUNNING")
+        assert follower.stderr.read(3) == "50%"
+        follower.send_signal(signal.SIGINT)
+        rest = follower.stderr.read()
+        assert follower.wait() == 1
+
+    assert rest == f"\ntesferry: The task goes on. `tesferry tasks cancel {task_id}` stops it.\n"
+    assert tes.state(task_id) == "RUNNING"
+
+
+def test_a_verdict_is_not_joined_to_an_unfinished_line(tes):
+    task = json.dumps({"executors": [shell("printf '100%%' >&2")]})
+
+    lines = tasks(tes, "submit", "-", "--follow", input=task).stderr.splitlines()
+
+    assert "100%" in lines
+    assert lines[-1].startswith("tesferry: COMPLETE")
+
+
+def test_a_wrong_key_is_named_once_for_many_tasks(tes):
+    done = tasks(tes.using(key="tfk_wrong"), "cancel", "task-1", "task-2")
+
+    assert (done.returncode, done.stderr.count("the key is not known")) == (1, 1)
+
+
+def test_the_web_pages_address_names_the_gateway_too(tes):
+    assert tasks(tes.using(prefix="/ui/"), "list", "--json").stdout == "[]\n"
