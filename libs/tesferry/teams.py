@@ -3,9 +3,9 @@
 The top level of a config is the team `default`, whose name in messages of the API is "".
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
@@ -13,6 +13,8 @@ from google.protobuf.struct_pb2 import Struct
 from tesferry.errors import InvalidError, quoted
 from tesferry.v1.config_pb2 import Config, GenericS3, StorageConfig, Team
 from tesferry.v1.failure_pb2 import Reason
+
+T = TypeVar("T")
 
 DEFAULT = "default"
 
@@ -90,6 +92,19 @@ def configs(config: Config) -> dict[str, Config]:
     return {api_name(name): config_for(config, name) for name in names(config)}
 
 
+def for_each(config: Config, make: Callable[[Config], T]) -> dict[str, T]:
+    """`make` of each of the `configs`. An InvalidError is made to name the team's own key."""
+    made = {config.serves_team: make(config_for(config, config.serves_team))}
+    for index, team in enumerate(config.teams):
+        try:
+            made[team.name] = make(config_for(config, team.name))
+        except InvalidError as error:
+            for problem in error.failures:
+                problem.field = f"Teams[{index}].{problem.field}"
+            raise
+    return made
+
+
 def config_for(config: Config, name: str) -> Config:
     """The config that a team's tasks run under. It has nothing of any other team's.
 
@@ -145,7 +160,9 @@ def _overlay(source: Message, target: Message) -> None:
     for field, value in source.ListFields():
         if (counterpart := target.DESCRIPTOR.fields_by_name.get(field.name)) is None:
             continue
-        if counterpart.message_type == field.message_type:
+        if field.is_repeated and not field.message_type:
+            getattr(target, field.name)[:0] = value  # First, so an error's index is the team's.
+        elif counterpart.message_type == field.message_type:
             _merge(target, field.name, value)
         else:
             _overlay(value, getattr(target, field.name))
@@ -159,20 +176,26 @@ def _add_workspace(top: StorageConfig, own: StorageConfig) -> None:
     """A claim is looked up in the team's namespace, so only one that picks its volume is access."""
     if own.workspace_volume:
         return
-    own.volumes.extend(
-        volume
-        for volume in _named(top.volumes, top.workspace_volume)
-        if not _picks_its_volume(_part(_part(volume, "ephemeral"), "volumeClaimTemplate"))
-    )
-    own.volume_claim_templates.extend(
-        template
-        for template in top.volume_claim_templates
-        if _text(_part(template, "metadata"), "name") == top.workspace_volume
-        and not _picks_its_volume(template)
-    )
-    declared = (*own.volumes, *(_part(each, "metadata") for each in own.volume_claim_templates))
-    if any(_named(declared, top.workspace_volume)):
-        own.workspace_volume = top.workspace_volume
+    name = top.workspace_volume
+    if not _declares(own, name):
+        own.volumes.extend(
+            volume
+            for volume in _named(top.volumes, name)
+            if not _picks_its_volume(_part(_part(volume, "ephemeral"), "volumeClaimTemplate"))
+        )
+        own.volume_claim_templates.extend(
+            template
+            for template in top.volume_claim_templates
+            if _text(_part(template, "metadata"), "name") == name
+            and not _picks_its_volume(template)
+        )
+    if _declares(own, name):
+        own.workspace_volume = name
+
+
+def _declares(storage: StorageConfig, name: str) -> bool:
+    templates = (_part(each, "metadata") for each in storage.volume_claim_templates)
+    return any(_named((*storage.volumes, *templates), name))
 
 
 def _picks_its_volume(claim: Struct) -> bool:

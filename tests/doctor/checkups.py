@@ -12,8 +12,8 @@ PROBE_BYTES = 1 << 20
 
 def examine(config, *, patience=60, **options):
     """The findings by check, the last of each. Every one that is not `ok` must have a remedy."""
-    report = Report()
-    Checkup(config_of(config), report, patience=patience).run(**options)
+    report, config = Report(), config_of(config)
+    Checkup(config, report, team=config.serves_team, patience=patience).run(**options)
     assert all(finding.remedy for finding in report.findings if finding.status != "ok")
     return {finding.check: finding for finding in report.findings}
 

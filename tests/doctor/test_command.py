@@ -50,11 +50,34 @@ def test_a_team_is_checked_with_its_own_entries_and_never_the_processs_keys(
     assert "the team b has no keys" in b.stdout
 
 
+def test_it_says_where_an_entrys_keys_come_from(moto, saved, tmp_path, monkeypatch):
+    entry = moto.new_bucket().entry()
+    (tmp_path / "keys.json").write_text(json.dumps({"GenericS3": [entry]}))
+    monkeypatch.setenv("TESFERRY_KEYS_FILE", str(tmp_path / "keys.json"))
+    for given, source in ((entry, "the config"), (without_keys(entry), "the keys file")):
+        done = installed("tesferry", "doctor", *saved({"GenericS3": [given]}))
+        assert f"found in {source}." in done.stdout
+
+
 @pytest.mark.parametrize(
     ("config", "words"),
     [
         ({"GenericS4": []}, "Did you mean GenericS3?"),
         ({"GenericS3": [{"Bucket": "b", "MountedRead": {"Volume": "v"}}]}, "MountedRead.Volume"),
+        (
+            {
+                "Kubernetes": {"ForbiddenPathPrefixes": ["/etc"]},
+                "Teams": [{"Name": "a", "Kubernetes": {"ForbiddenPathPrefixes": ["usr"]}}],
+            },
+            "Teams[0].Kubernetes.ForbiddenPathPrefixes[0]",
+        ),
+        (
+            {
+                "Transfer": {"DenyHosts": ["a.example"]},
+                "Teams": [{"Name": "a", "Transfer": {"DenyHosts": ["http://b.example"]}}],
+            },
+            "Teams[0].Transfer.DenyHosts[0]",
+        ),
     ],
 )
 def test_an_invalid_config_exits_with_2(saved, config, words):

@@ -105,8 +105,8 @@ def test_a_teams_own_settings_narrow_the_restrictions():
         Kubernetes={"ForbiddenPathPrefixes": ["/usr"], "ServiceAccount": "lab-role"},
     )
     assert own.transfer.allow_hosts == ["*.lab.example.org", "10.1.0.0/16"]
-    assert own.transfer.deny_hosts == ["intranet.example.org", "10.1.0.1"]
-    assert own.kubernetes.forbidden_path_prefixes == ["/etc", "/usr"]
+    assert own.transfer.deny_hosts == ["10.1.0.1", "intranet.example.org"]
+    assert own.kubernetes.forbidden_path_prefixes == ["/usr", "/etc"]
     assert own.kubernetes.worker_pod_template["spec"]["serviceAccountName"] == "lab-role"
     assert MessageToDict(own)["MissingOutputs"] == "MISSING_OUTPUTS_FAIL"
 
@@ -130,6 +130,12 @@ def test_a_workspace_that_picks_its_volume_is_not_inherited(is_ephemeral, key, i
     storage["WorkspaceVolume"] = "work"
     own = config_of_team({"Kubernetes": {"Storage": storage}}).kubernetes.storage
     assert MessageToDict(own) == (storage if is_inherited else {})
+
+
+def test_a_teams_volume_of_the_workspaces_name_is_its_workspace():
+    storage = {"volumes": [{"name": "workspace", "persistentVolumeClaim": {"claimName": "own"}}]}
+    own = config_of_team(Kubernetes={"Storage": storage}).kubernetes.storage
+    assert MessageToDict(own) == storage | {"WorkspaceVolume": "workspace"}
 
 
 def test_a_shared_bucket_brings_only_its_read_mount():

@@ -5,7 +5,6 @@ import sys
 
 import click
 
-from tesferry import teams
 from tesferry.process.logs import configure_logging
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
@@ -70,7 +69,7 @@ def doctor(
         configure_logging(sys.stderr, logging.ERROR)
     report = Report()
     interrupt_on_signals()
-    Checkup(teams.config_for(config, team), report).run(
+    Checkup(config, report, team=team).run(
         only or PARTS,
         probing=probe,
         wait=wait,

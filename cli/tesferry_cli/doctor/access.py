@@ -40,7 +40,10 @@ def check_credentials(section: Section, entry: GenericS3, guest: str) -> bool:
         return False
     with section.checking("credentials"):
         if call_botocore(KeySource(entry, 0, guest).current):
-            found = "found in the config" if with_keys(entry, guest).key else "found by boto3"
+            elsewhere = (
+                "found in the keys file" if with_keys(entry, guest).key else "found by boto3"
+            )
+            found = "found in the config" if entry.key else elsewhere
             section.ok("credentials", f"{found}{', and the role assumed' * bool(entry.role_arn)}.")
         else:
             section.ok("credentials", "none are used, since the entry is Anonymous.")

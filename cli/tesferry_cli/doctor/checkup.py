@@ -13,7 +13,7 @@ from tesferry.v1.config_pb2 import Config, GenericS3, PublishMode
 from tesferry.v1.plan_pb2 import S3ReadMount, S3WriteMount, StoragePlan
 from tesferry_cli.doctor import access, clouds, cluster, expiry, gateway, probe, reading, writing
 from tesferry_cli.doctor.report import Report, Section, Status
-from tesferry_planner.planning.plan import check_config
+from tesferry_planner.planning.plan import check_config, check_every_team
 from tesferry_transfer.engine import TransferEngine
 from tesferry_transfer.plan_checks import check_write_roots
 from tesferry_verifier.buckets import Bucket, Buckets
@@ -24,14 +24,18 @@ _REQUESTS_PER_SECOND = 100
 
 
 class Checkup:
-    """Making one raises InvalidError for a config that the services would refuse."""
+    """Checks one team. Making it raises InvalidError if the services would refuse any team."""
 
-    def __init__(self, config: Config, report: Report, *, patience: float = 60) -> None:
-        self._config = config
+    def __init__(
+        self, config: Config, report: Report, *, team: str = teams.DEFAULT, patience: float = 60
+    ) -> None:
+        check_every_team(config)
+        TransferEngine(config).close()
+        self._config = teams.config_for(config, team)
         self._report = report
         self._patience = patience
-        self._rules = check_config(config)
-        with closing(TransferEngine(config)) as engine:
+        self._rules = check_config(self._config)
+        with closing(TransferEngine(self._config)) as engine:
             self._directories = engine.directories
         self._answering: dict[tuple[str, str], Bucket] = {}  # By bucket and prefix.
 

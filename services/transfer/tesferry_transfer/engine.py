@@ -46,11 +46,10 @@ class TransferEngine:
     def __init__(self, config: Config, *, on_network: bool = False) -> None:
         self._config = config
         self._capacity = Capacity(config.transfer, shared=on_network)
-        configs = teams.configs(config)
-        self._backends = {team: Backends(own, self._capacity) for team, own in configs.items()}
+        self._backends = teams.for_each(config, lambda own: Backends(own, self._capacity))
         self._directories = {
             team: Directories(own.transfer, on_network=on_network, team=team)
-            for team, own in configs.items()
+            for team, own in teams.configs(config).items()
         }
         # Every team has the top level's WorkspaceRoots, so this one opens any workspace.
         self.directories = self._directories[config.serves_team]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tesferry import limits, teams
 from tesferry.documents.findings import Findings
 from tesferry.documents.versions import plan_version
-from tesferry.errors import InvalidError, quoted
+from tesferry.errors import quoted
 from tesferry.files import paths
 from tesferry.storage import clouds, urls
 from tesferry.storage import routes as bucket_routes
@@ -50,16 +50,10 @@ def check_config(config: Config) -> Rules:
 
 def check_every_team(config: Config) -> list[str]:
     """As `check_config`, for the top level and then each team. Returns the warnings."""
-    warnings = check_config(config).warnings
-    for index, team in enumerate(config.teams):
-        try:
-            own = check_config(teams.config_for(config, team.name))
-        except InvalidError as error:
-            for problem in error.failures:
-                problem.field = f"Teams[{index}].{problem.field}"
-            raise
-        warnings += [f"Teams[{index}].{warning}" for warning in own.warnings]
-    return warnings
+    top, *others = teams.for_each(config, check_config).values()
+    return top.warnings + [
+        f"Teams[{index}].{warning}" for index, own in enumerate(others) for warning in own.warnings
+    ]
 
 
 def plan_task(task: Task, config: Config, *, can_bind: bool = False) -> StoragePlan:
