@@ -35,6 +35,12 @@ def serve_gateway(
     stop: CancelToken,
 ) -> None:
     """With a planner among `remotes`, tasks run on Kubernetes, and otherwise on this machine."""
+    if config.serves_team:
+        raise InvalidError(
+            Reason.REASON_INVALID_CONFIG,
+            "is not for a gateway, which takes the team from each login. List it under Teams.",
+            field="ServesTeam",
+        )
     if exposure.no_auth and config.teams:
         raise InvalidError(
             Reason.REASON_INVALID_CONFIG,

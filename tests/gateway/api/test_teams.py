@@ -82,6 +82,13 @@ def test_a_gateway_that_could_not_keep_teams_apart_does_not_start(tmp_path, flag
     assert "Teams: cannot be kept apart" in refusal.stderr
 
 
+def test_a_gateway_refuses_the_config_of_a_teams_sidecar(tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps({"ServesTeam": "a"}))
+    refusal = installed("tesferry", "serve", "gateway", "--listen=127.0.0.1:0", "--config", config)
+    assert refusal.returncode
+    assert "ServesTeam: is not for a gateway" in refusal.stderr
+
+
 def test_side_by_side_each_team_moves_its_own_data_and_nobody_elses(serve, minio, share):
     """Each entry serves any bucket, so it is the user's policy that refuses another's."""
     users = {name: user_of(minio.new_bucket()) for name in ("a", "b", "default")}

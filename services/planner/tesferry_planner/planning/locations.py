@@ -72,7 +72,8 @@ def _file_complaint(path: str, shared: SharedVolume, is_input: bool) -> str:
     if not (shared.host_base_path and shared.container_base_path):
         return (
             "file: URLs and bare paths are switched off. Use another scheme, or have the operator "
-            "set HOST_BASE_PATH and CONTAINER_BASE_PATH."
+            "give this task's team a SharedVolume, or without teams, set HOST_BASE_PATH and "
+            "CONTAINER_BASE_PATH."
         )
     base = paths.normalise(shared.host_base_path)
     spellings = (path, unquote(path)) if is_input else (path,)

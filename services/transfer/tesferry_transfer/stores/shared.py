@@ -26,7 +26,8 @@ class SharedStore(DirectoryStore):
         if not (volume.host_base_path and volume.container_base_path):
             raise StorageError(
                 Reason.REASON_NOT_CONFIGURED,
-                "file: URLs are off. Set both HOST_BASE_PATH and CONTAINER_BASE_PATH.",
+                "file: URLs are off. Give this task's team a SharedVolume, or without teams, set "
+                "both HOST_BASE_PATH and CONTAINER_BASE_PATH.",
             )
         self._base = paths.normalise(volume.host_base_path)
         super().__init__(
