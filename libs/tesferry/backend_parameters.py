@@ -36,24 +36,23 @@ class Placement:
 def read_placement(task: Task, findings: Findings) -> Placement:
     """A backend parameter overrides a tag of its name, and that a field of `resources`.
 
-    A backend parameter with a bad value is refused. Any other is only warned of: a tag may be
-    a label of the user's that happens to have the name.
+    A bad value may be meant for another server, or be a label that happens to have the name.
     """
     resources, placement = task.resources, Placement()
     fields = {"zones": ",".join(resources.zones), "preemptible": "true" * resources.preemptible}
-    given: list[tuple[str, Mapping[str, str], Callable[[str, str], None]]] = [
-        ("resources", fields, findings.warn),
-        ("tags", task.tags, findings.warn),
-        (PARAMETERS_FIELD, resources.backend_parameters, findings.refuse),
-    ]
-    for section, pairs, complain in given:
+    given: dict[str, Mapping[str, str]] = {
+        "resources": fields,
+        "tags": task.tags,
+        PARAMETERS_FIELD: resources.backend_parameters,
+    }
+    for section, pairs in given.items():
         for key in sorted(key for key in pairs if key.lower() in _PARSERS and pairs[key].strip()):
             name, source = key.lower(), f"{section}.{key}"
             parse, expected = _PARSERS[name]
             try:
                 setattr(placement, name, parse(pairs[key].strip()))
             except (ValueError, OverflowError):
-                complain(source, f"{quoted(pairs[key])} cannot be honoured. Give {expected}.")
+                report_unhonoured(task, source, f"{quoted(pairs[key])} is not {expected}", findings)
             else:
                 placement.sources[name] = source
     placement.sources = {

@@ -29,13 +29,9 @@ def check_offered(task: Task, section: KubernetesConfig, findings: Findings) -> 
         findings.warn(sources["gpu_resource"], "is ignored: there is no gpu_count.")
     offered = [profile.name for profile in section.profiles]
     if placement.profile and placement.profile not in offered:
-        # A tag may be a label of the user's that only happens to have the name.
-        complain = findings.warn if sources["profile"].startswith("tags.") else findings.refuse
-        remedy = f"Use one of {', '.join(map(quoted, offered))}." if offered else "It has none."
-        complain(
-            sources["profile"],
-            f"{quoted(placement.profile)} is not in Kubernetes.Profiles. {remedy}",
-        )
+        listed = ", ".join(map(quoted, offered)) or "none"
+        why = f"{quoted(placement.profile)} is not in Kubernetes.Profiles, which has {listed}"
+        report_unhonoured(task, sources["profile"], why, findings)
 
 
 def executor_resources(task: Task, placement: Placement) -> Object:

@@ -103,13 +103,14 @@ def test_a_profile_is_laid_over_the_executors_template_and_gpus_go_to_the_execut
     ],
     ids=lambda text: text[:12],
 )
-def test_a_bad_parameter_is_refused_and_a_bad_tag_is_warned_of(key, value):
+def test_a_bad_value_is_a_warning_unless_it_is_a_strict_parameters(key, value):
+    field, strict = f"resources.backend_parameters.{key}", {"backend_parameters_strict": True}
     with pytest.raises(InvalidError) as refusal:
-        warnings_of(**asking(**{key: value}))
-    assert [each.field for each in refusal.value.failures] == [
-        f"resources.backend_parameters.{key}"
-    ]
-    (warning,) = warnings_of(tags={key: value})
+        warnings_of(resources=strict | {"backend_parameters": {key: value}})
+    assert [each.field for each in refusal.value.failures] == [field]
+    (warning,) = warnings_of(**asking(**{key: value}))
+    assert warning.startswith(f"{field}: is ignored")
+    (warning,) = warnings_of(tags={key: value}, resources=strict)
     assert warning.startswith(f"tags.{key}: ")
 
 
