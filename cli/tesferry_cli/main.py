@@ -33,6 +33,8 @@ class _Commands(click.Group):
             for line in str(error).splitlines():
                 click.echo(f"error: {line}", err=True)
             ctx.exit(2 if isinstance(error, InvalidError) else 1)
+        except BrokenPipeError:  # The reader has had enough, as `head` does.
+            ctx.exit(1)
         except OSError as error:  # Such as a full disk under stdout, or no temporary directory.
             click.echo(f"error: {error}", err=True)
             ctx.exit(1)

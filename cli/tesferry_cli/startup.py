@@ -7,6 +7,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from tesferry_cli.standard_streams import replace_standard_streams
+
 
 def tesferry() -> NoReturn:
     _run("tesferry_cli.main", "tesferry")
@@ -23,6 +25,7 @@ def _run(module: str, command: str) -> NoReturn:
     # botocore loads the AWS C runtime, if it is installed, for features that tesferry leaves off.
     os.environ.setdefault("BOTO_DISABLE_CRT", "true")
     _import_without("structlog", "rich")
+    replace_standard_streams()
     code = 0
     try:
         getattr(import_module(module), command)()

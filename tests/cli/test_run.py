@@ -253,3 +253,26 @@ def test_a_workspace_whose_name_is_not_utf_8_is_named_as_the_cause(tesferry, tmp
 
     assert (ending.code, ending.state) == (1, "SYSTEM_ERROR")
     assert "is not valid UTF-8" in ending.system_logs
+
+
+@pytest.mark.parametrize("fault", ["no reader", "full disk", "closed terminal"])
+def test_a_task_is_finished_though_its_log_cannot_be_written(tesferry, fault):
+    script = f"until [ -e {tesferry.share}/go ]; do sleep 0.02; done; touch job/sure"
+    task = {"executors": [shell(script)], "outputs": SURE_AND_MAYBE[:1]}
+    command = BIN / "tesferry", *tesferry.arguments("run", ["--runtime", "process"], task)
+    ours, theirs = pty.openpty() if fault == "closed terminal" else os.pipe()
+    if fault == "full disk":
+        os.close(theirs)
+        theirs = os.open("/dev/full", os.O_WRONLY)
+
+    with background(*command, stdout=subprocess.PIPE, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        while b"executing" not in shown and (more := os.read(ours, 4096)):
+            shown += more
+        os.close(ours)
+        (tesferry.share / "go").touch()
+        report, _ = process.communicate(timeout=60)
+
+    assert (process.returncode, json.loads(report)["state"]) == (0, "COMPLETE")
+    assert (tesferry.share / "sure").exists()

@@ -58,10 +58,7 @@ def _gateway_options(command: options.Command) -> options.Command:
         key = key or os.environ.get("TESFERRY_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):
             raise click.UsageError("TESFERRY_KEY must be one line of ASCII text.")
-        try:
-            command(gateway=GatewayClient(server, key, tls_ca), **values)
-        except BrokenPipeError:  # The reader has had enough, as `head` does.
-            sys.exit(1)
+        command(gateway=GatewayClient(server, key, tls_ca), **values)
 
     return with_gateway
 
