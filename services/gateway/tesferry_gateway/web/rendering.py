@@ -1,6 +1,5 @@
 """Templates into responses. Every value is escaped, and the browser may load only our files."""
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from rich.filesize import decimal
 from starlette.responses import HTMLResponse, Response
 
 from tesferry import durations
+from tesferry.escape_sequences import strip_escape_sequences
 from tesferry_gateway.api.views import Document
 
 _HEADERS = {
@@ -21,8 +21,6 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _NARROWEST_BAR = 0.8
-# Colours, cursor movements, and the choice of a character set with which `tput sgr0` begins.
-_ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[@-~]|\(B)")
 
 
 def page(template: str, status: int = 200, /, **values: object) -> Response:
@@ -44,10 +42,6 @@ def _bars(timeline: Sequence[Document]) -> list[Document]:
     return bars
 
 
-def _plain(output: str) -> str:
-    return _ESCAPE_SEQUENCE.sub("", output)
-
-
 def _words(name: str) -> str:
     return name.replace("_", " ").capitalize()
 
@@ -61,5 +55,10 @@ _TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters.update(
-    bars=_bars, plain=_plain, words=_words, size=decimal, until=durations.between, shell=shlex.join
+    bars=_bars,
+    plain=strip_escape_sequences,
+    words=_words,
+    size=decimal,
+    until=durations.between,
+    shell=shlex.join,
 )
