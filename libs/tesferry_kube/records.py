@@ -277,6 +277,7 @@ def set_checkpoint(head: TaskHead, chunks: Chunks, trace: TaskTrace) -> None:
         kept.totals.extend(whole.totals)
     if trace.failure.reason:
         head.trace.failure.reason = trace.failure.reason
+        head.trace.failed_phase = trace.failed_phase
 
 
 def hand_over(head: TaskHead, *, needs_workspace: bool) -> None:

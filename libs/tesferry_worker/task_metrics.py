@@ -62,7 +62,8 @@ class TaskMetrics:
         elif state == State.SYSTEM_ERROR:
             cause = enum_label(Interruption, interruption)
             cause = cause or enum_label(Reason, trace.failure.reason) or "unknown"
-            self._failures.labels(team, enum_label(Phase, spans[-1][0]), cause).inc()
+            phase = trace.failed_phase or spans[-1][0]
+            self._failures.labels(team, enum_label(Phase, phase), cause).inc()
         for direction, transfers in (("inputs", trace.inputs), ("outputs", trace.outputs)):
             for totals in transfers.totals:
                 self._count_route(team, direction, totals)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tesferry import TesferryError
 from tesferry.process.logs import label
 from tesferry.v1 import planner_pb2
+from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import RouteTotals, TaskTrace, Transfers
 from tesferry.v1.stored_pb2 import Checkpoint
 from tesferry.v1.task_pb2 import FileType, TaskLog
@@ -75,8 +76,12 @@ class Tracer:
 
     def failed(self, error: TesferryError) -> None:
         """The verifier only counts the outputs that failed, so the first of them says more."""
-        files = (file.failure for file in self._trace.outputs.files if file.HasField("failure"))
-        self._trace.failure.CopyFrom(next(files, error.failures[0]))
+        trace = self._trace
+        file = next((file for file in trace.outputs.files if file.HasField("failure")), None)
+        trace.failure.CopyFrom(file.failure if file else error.failures[0])
+        # A published file has a type, unless it was beyond the list until its verdict came.
+        if file and not file.type and file.failure.reason != Reason.REASON_NOT_VERIFIED:
+            trace.failed_phase = planner_pb2.PHASE_PUBLISHING
 
     def snapshot(self, log: TaskLog) -> Checkpoint:
         snapshot, running = Checkpoint(log=log), self._running

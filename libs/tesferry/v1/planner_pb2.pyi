@@ -800,6 +800,11 @@ class TaskTrace(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    FAILED_PHASE_FIELD_NUMBER: _builtins.int
+    failed_phase: Global___Phase.ValueType
+    """Set if `failure` is from before the last phase, as when an output was not
+    published and the others were then verified.
+    """
     @_builtins.property
     def phases(self) -> _containers.RepeatedCompositeFieldContainer[Global___PhaseStart]:
         """The phases from staging to verifying that it has reached, in order. Each
@@ -830,10 +835,11 @@ class TaskTrace(_message.Message):
         inputs: Global___Transfers | None = ...,
         outputs: Global___Transfers | None = ...,
         failure: _failure_pb2.Failure | None = ...,
+        failed_phase: Global___Phase.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "inputs", b"inputs", "output_sizes", b"output_sizes", "outputs", b"outputs", "phases", b"phases"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_phase", b"failed_phase", "failure", b"failure", "inputs", b"inputs", "output_sizes", b"output_sizes", "outputs", b"outputs", "phases", b"phases"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

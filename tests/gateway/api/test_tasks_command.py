@@ -350,3 +350,40 @@ def test_a_wrong_key_is_named_once_for_many_tasks(tes):
 
 def test_the_web_pages_address_names_the_gateway_too(tes):
     assert tasks(tes.using(prefix="/ui/"), "list", "--json").stdout == "[]\n"
+
+
+def test_an_output_that_cannot_be_written_counts_as_a_failure_of_publishing(serve, share):
+    (share / "file").touch()
+    admin = serve().caller("root", admin=True)
+
+    def failures():
+        labels = {"team": "default", "phase": "publishing", "cause": "wrong_kind"}
+        return admin.metrics()("tesferry_gateway_task_failures_total", **labels)
+
+    before = failures()
+    admin.create(
+        executors=[shell("touch o/f")], outputs=[{"path": "/o/f", "url": "/shared/file/f"}]
+    )
+
+    wait_until(lambda: failures() == before + 1)
+
+
+def test_a_progress_bar_takes_one_of_the_last_lines(tes):
+    script = r"echo first; for n in $(seq 20); do printf '\r%s%%\033[K' $n; done; exit 1"
+
+    shown = tasks(tes, "get", tes.wait(tes.create(executors=[shell(script)]))["id"]).stdout
+
+    assert re.findall(r"\| (.*)", shown) == ["first", "20%"]
+
+
+def test_wide_characters_keep_columns_in_line_and_need_no_locale(tes):
+    inputs = [{"path": f"/i/{name}", "content": "x"} for name in ("入力", "abcd")]
+    task_id = tes.wait(tes.create(executors=[shell("true")], inputs=inputs))["id"]
+    latin = environment(tes) | {"PYTHONIOENCODING": "latin-1"}
+
+    shown = tasks(tes, "get", task_id).stdout
+    escaped = installed("tesferry", "tasks", "get", task_id, env=latin)
+
+    wide, narrow = (re.search(f"/i/{name}(.*)", shown)[1] for name in ("入力", "abcd"))
+    assert wide == narrow
+    assert (escaped.returncode, r"/i/\u5165\u529b" in escaped.stdout) == (0, True)

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from tesferry.storage import urls
-from tesferry.v1.failure_pb2 import Reason
 from tesferry.v1.planner_pb2 import OutputSizes, Phase, TaskTrace, Transfers
 from tesferry.v1.task_pb2 import Executor, ExecutorLog, Input, Output, State, Task, TaskLog
 from tesferry.v1.transfer_pb2 import CacheUse, FileResult, Route
@@ -119,19 +118,11 @@ def _timeline(
 
 
 def _with_failures(steps: list[Document], task: Task, trace: TaskTrace) -> list[Document]:
-    """A task ends in the step that failed, except that verifying follows a failure to publish."""
-    # A published file has a type, unless it was beyond the trace's list until its verdict came.
-    failed = {
-        "verifying"
-        if file.type or file.failure.reason == Reason.REASON_NOT_VERIFIED
-        else "publishing"
-        for file in trace.outputs.files
-        if file.HasField("failure")
-    }
+    failed = enum_label(Phase, trace.failed_phase)
     if task.state == State.SYSTEM_ERROR and not failed:
-        failed = {steps[-1]["step"]}
+        failed = steps[-1]["step"]
     return [
-        step | {"has_failed": bool(step["exit_code"]) or step["step"] in failed} for step in steps
+        step | {"has_failed": bool(step["exit_code"]) or step["step"] == failed} for step in steps
     ]
 
 

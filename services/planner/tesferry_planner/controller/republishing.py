@@ -65,6 +65,6 @@ def _rewind(record: Record) -> None:
 
 
 def _forget_publishing(trace: TaskTrace) -> None:
-    trace.ClearField("outputs")
-    trace.ClearField("failure")
+    for name in ("outputs", "failure", "failed_phase"):
+        trace.ClearField(name)
     del trace.phases[sum(each.phase <= Phase.PHASE_PUBLISHING for each in trace.phases) :]
