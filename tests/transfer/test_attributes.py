@@ -104,7 +104,7 @@ def test_an_ftp_server_that_refuses_attributes_still_takes_the_file(start, mount
 @pytest.mark.parametrize("offsets", [(), (0,), (3 * MIB + 5, 6 * MIB), (8 * MIB - 4,)])
 def test_a_sparse_file_stays_sparse_both_ways(shared, mount, monkeypatch, offsets, has_kernel_copy):
     if not has_kernel_copy:
-        monkeypatch.delattr(os, "copy_file_range")
+        monkeypatch.delattr(os, "copy_file_range", raising=False)
     with (mount / "disk.img").open("wb") as file:
         file.truncate(8 * MIB)
         for offset in offsets:

@@ -35,7 +35,7 @@ def refuse(monkeypatch, call, code):
     def refusal(*arguments, **options):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, call, refusal)
+    monkeypatch.setattr(os, call, refusal, raising=False)
 
 
 def test_a_receipt_holds_all_that_a_verifier_needs(ferry, lab, mount, output):
