@@ -2,28 +2,25 @@
 
 import io
 import sys
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
+from contextlib import suppress
 
 
-class _LossyFile(io.FileIO):
+class _LossyText(io.TextIOWrapper):
     """Drops what cannot be written, as when its reader has gone or its disk is full."""
 
-    def write(self, data: "ReadableBuffer", /) -> int:
-        try:
-            return super().write(data) or memoryview(data).nbytes
-        except OSError:
-            return memoryview(data).nbytes
+    def write(self, text: str, /) -> int:
+        with suppress(OSError):
+            super().write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            super().flush()
 
 
 def replace_standard_streams() -> None:
     """A character that the locale lacks is escaped, and a log that fails is no error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    if sys.stderr:
-        raw = _LossyFile(sys.stderr.fileno(), "w", closefd=False)
-        sys.stderr = io.TextIOWrapper(
-            io.BufferedWriter(raw), sys.stderr.encoding, "backslashreplace", line_buffering=True
-        )
+    if plain := sys.stderr:
+        sys.stderr = _LossyText(plain.buffer, plain.encoding, plain.errors, line_buffering=True)
