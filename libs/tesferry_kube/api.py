@@ -299,8 +299,9 @@ def _is_outage(error: BaseException) -> bool:
     return isinstance(error, ClusterError) and error.reason == Reason.REASON_UNAVAILABLE
 
 
-def _as_asked(state: tenacity.RetryCallState) -> float:
-    return refusals.retry_after(state.outcome.exception() if state.outcome else None)
+def _as_asked(retry_state: tenacity.RetryCallState) -> float:
+    outcome = retry_state.outcome
+    return refusals.retry_after(outcome.exception() if outcome else None)
 
 
 def _interrupt(response: urllib3.BaseHTTPResponse) -> None:
