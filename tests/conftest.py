@@ -41,6 +41,7 @@ def clean_environment(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     # A bucket that a test forgot to configure leads to a closed loopback port, not to AWS.
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("TERM", "xterm")  # A dumb terminal gets no progress bars.
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     yield
     structlog.reset_defaults()

@@ -139,10 +139,9 @@ def test_a_cancel_while_verifying_keeps_the_verified_files(tesferry, never_expor
     assert list(tesferry.workspaces.iterdir()) == []
 
 
-def test_a_terminal_gets_bars_and_what_is_awaited(tesferry, never_exported, monkeypatch):
+def test_a_terminal_gets_bars_and_what_is_awaited(tesferry, never_exported):
     _, task = never_exported
     awaited = f'waiting for "{task["outputs"][1]["url"]}"'.encode()
-    monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     arguments = tesferry.arguments("run", ["--runtime", "process"], task)
     with background(BIN / "tesferry", *arguments, stdout=subprocess.PIPE, stderr=terminal) as run:
