@@ -56,7 +56,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     """The config in a YAML or JSON file, or the defaults, with the environment's settings."""
     if keys_file := _keys_file():
         _read_keys(keys_file)  # A faulty one should stop start-up, and not the first transfer.
-    config = parse_config(b"") if path is None else _read(path)
+    config = parse_config(b"") if path is None else _parse(_read(path), str(path), str(path))
     sections = {f"Teams[{index}].": team.generic_s3 for index, team in enumerate(config.teams)}
     for place, entries in ({"": config.generic_s3} | sections).items():
         for warning in routes.unused_entries(Config(generic_s3=entries)):
@@ -97,27 +97,31 @@ def _key_donors(keys_file: str, guest: str) -> Config | Team:
 
 
 def _read_keys(keys_file: str) -> Config:
+    data = _read(keys_file)
+    if not data and keys_file in _last_valid_keys:  # As a writer that failed leaves it.
+        message = f"the keys file {quoted(keys_file)} is now empty. Write it again, or delete it."
+        raise InvalidError(Reason.REASON_INVALID_CONFIG, message)
     try:
-        keys = _read(keys_file)
+        keys = _parse(data, keys_file, keys_file)
     except InvalidError as error:
         for problem in error.failures:
             if problem.field:  # It would otherwise be taken for a key of the config.
                 problem.field += " in the keys file"
         raise
-    _last_valid_keys[keys_file] = keys, ""
+    if data:
+        _last_valid_keys[keys_file] = keys, ""
     return keys
 
 
-def _read(path: str | os.PathLike[str]) -> Config:
+def _read(path: str | os.PathLike[str]) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            data = file.read(limits.DOCUMENT_BYTES + 1)
+            return file.read(limits.DOCUMENT_BYTES + 1)
     except OSError as error:
         raise InvalidError(
             Reason.REASON_INVALID_CONFIG,
             f"{quoted(str(path))} cannot be read: {error.strerror}. Check the config's path.",
         ) from None
-    return _parse(data, str(path), str(path))
 
 
 def parse_config(data: bytes, source: str = "the config") -> Config:

@@ -108,3 +108,5 @@ def test_a_mistake_in_anothers_keys_leaves_a_team_its_own(
         load_config()
     install("new", "{Name: lab-b}")
     assert token_sent() == "Bearer new"
+    (tmp_path / "keys").write_text("")
+    assert token_sent() == "Bearer new"

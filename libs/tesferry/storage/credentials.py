@@ -93,7 +93,8 @@ class KeySource:
             raise StorageError(
                 Reason.REASON_ACCESS_DENIED,
                 f"the team {self._guest} has no keys for this bucket, and is never given the "
-                "service's own. Set Key and Secret, RoleARN or Anonymous in its GenericS3 entry.",
+                "service's own. Put them in the keys file, under the same Name, Endpoint and "
+                "Bucket. Or set Key and Secret, RoleARN or Anonymous in its GenericS3 entry.",
             )
         self.can_rotate = not self._entry.key
         if entry.key and not entry.role_arn:

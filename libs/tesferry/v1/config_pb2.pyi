@@ -1593,8 +1593,9 @@ class TeamKubernetes(_message.Message):
     """
     @_builtins.property
     def storage(self) -> Global___StorageConfig:
-        """The team's volumes and mounts. Without `WorkspaceVolume`, workspaces are on a
-        volume like the top level's, in the team's namespace.
+        """The team's volumes and mounts. Without `WorkspaceVolume`, it has the top
+        level's: its own volume of that name, or else one like the top level's in its
+        own namespace, unless that is a claim which picks its volume.
         """
 
     @_builtins.property
