@@ -23,8 +23,9 @@ def squares(cromwell, lab):
     return lambda **inputs: lab.run(cromwell.command(tes, lab.share, workflow, **inputs))
 
 
-def test_cromwell_scatters_and_takes_an_output_over_2_gib(squares, lab):
-    assert squares(width=4, after=f"truncate -s {OVER_2_GIB} extra").wait() == 0
+def test_cromwell_scatters_links_inputs_and_takes_an_output_over_2_gib(squares, lab):
+    link = "for part in $(find ../inputs -type f); do ln $part linked; rm $part linked; done"
+    assert squares(width=4, after=f"{link}; truncate -s {OVER_2_GIB} extra").wait() == 0
     metadata = json.loads((lab.share / "metadata.json").read_text())
     assert metadata["outputs"] == {"squares.total": 14}
     assert lab.final_states() == {"COMPLETE": 5}

@@ -27,6 +27,21 @@ def test_inputs_are_mounted_alone_even_at_the_root(plan):
     assert not planned.directories
 
 
+@pytest.mark.parametrize(
+    "call", ["call-a", "call-a/shard-12", "call-a/shard-0/attempt-2", "call-sub/sub/id/call-b"]
+)
+def test_a_cromwell_step_gets_one_mount_for_its_inputs_and_its_work(plan, call):
+    directory = f"/cromwell-executions/flow/id/{call}"
+    script = f"{directory}/execution/script"
+    parts = [source(f"{directory}/inputs/{number}/part") for number in range(3)]
+    planned = plan(
+        inputs=[*parts, source(script)],
+        outputs=[result(script)],
+        executors=[{"command": ["/bin/bash", script]}],
+    )
+    assert mounted(planned) == [directory]
+
+
 def test_names_that_begin_alike_are_not_nested(plan):
     planned = plan(volumes=["/d/x", "/d2", "/d-2", "/d", "/d-2/y"])
     assert mounted(planned) == ["/d", "/d-2", "/d2"]

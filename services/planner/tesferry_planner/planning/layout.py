@@ -1,6 +1,7 @@
 """Every container path of a task in one trie, with the mount that each of them asks for."""
 
 import posixpath
+import re
 
 from tesferry.documents.findings import Findings
 from tesferry.errors import quoted
@@ -14,6 +15,7 @@ from tesferry_planner.planning.trie import PathTrie, Place
 # Runtimes read these as "not redirected to a file", so they are not the workspace's concern.
 _SINKS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _DEVICES = {"stdin": ("/dev/null", "/dev/stdin"), "stdout": _SINKS, "stderr": _SINKS}
+_CROMWELL_WORKDIR = re.compile(r"(.+/call-[^/]+(/shard-\d+)?(/attempt-\d+)?)/execution")
 
 
 class Layout:
@@ -117,7 +119,7 @@ class Layout:
 
         self._check_streams(where, executor)
         if not executor.workdir:
-            self._infer_workdir(executor)
+            self._infer_workdir(f"{where}.command", executor)
 
     def _check_streams(self, where: str, executor: Executor) -> None:
         written = {paths.normalise(text) for text in (executor.stdout, executor.stderr) if text}
@@ -128,12 +130,17 @@ class Layout:
                 "Write to another file.",
             )
 
-    def _infer_workdir(self, executor: Executor) -> None:
-        """Cromwell sends no workdir: its script, which it also publishes, enters its directory."""
+    def _infer_workdir(self, field: str, executor: Executor) -> None:
+        """Cromwell sends no workdir: its script, which it also publishes, enters its directory.
+
+        It sends no volume either, though steps move, link and compress the inputs beside that.
+        """
         for argument in executor.command:
             place = self._published_inputs.get(argument)
             if place and (directory := posixpath.dirname(argument)) != "/":
                 self.trie.add(directory, place.input_by).is_workdir = True
+                if call := _CROMWELL_WORKDIR.fullmatch(directory):
+                    self._need(field, self._directory(call[1], field))
 
     def _add_stream(self, field: str, path: str, *, is_read: bool) -> None:
         place = self.trie.add(path, field)
