@@ -88,6 +88,15 @@ def test_anothers_task_looks_like_none_except_to_an_admin(full):
     assert audit[0]["key_id"] == ada.key.split("_")[1]
 
 
+def test_a_refused_task_is_logged_by_its_fields_alone(full):
+    task = TASK | {"inputs": [{"path": "SECRET", "content": "x"}]}
+    assert full.caller("ada").send("POST", "/tasks", json=task).status == 400
+
+    (line,) = [line for line in full.log if line["event"] == "task refused"]
+    assert (line["caller"], line["fields"]) == ("key:ada", ["inputs[0].path"])
+    assert "SECRET" not in str(line)
+
+
 def test_a_filter_tells_nothing_of_a_secret_in_a_name(full):
     ada, admin = full.caller("ada"), full.caller("root", admin=True)
     ada.create(name="get https://example.org/a?signature=SECRET", **TASK)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from tesferry import parse_task
+from tesferry import InvalidError, parse_task
 from tesferry.errors import quoted
 from tesferry_gateway.api import client_quirks, parameters
 from tesferry_gateway.api.reports import report_of
@@ -27,6 +27,7 @@ _CREATING_THREADS = 128
 # A report may wait seconds for a task's worker, and must not hold up an engine.
 _REPORT_THREADS = 32
 _OTHER_THREADS = 8
+_LOGGED_FIELDS = 10
 
 
 class TesOperations:
@@ -54,9 +55,17 @@ class TesOperations:
     async def create_task(self, request: Request, caller: Caller) -> Response:
         def create() -> Response:
             warnings: list[str] = []
-            task = parse_task(body, warnings=warnings)
-            team = caller.team_for(task)
-            task_id = self._gateway.create(task, owner=caller.name, team=team, warnings=warnings)
+            try:
+                task = parse_task(body, warnings=warnings)
+                team = caller.team_for(task)
+                task_id = self._gateway.create(
+                    task, owner=caller.name, team=team, warnings=warnings
+                )
+            except InvalidError as error:
+                # Sprocket does not show the answer. A finding's message may quote a secret.
+                fields = [each.field for each in error.failures[:_LOGGED_FIELDS]]
+                log.info("task refused", caller=caller.name, fields=fields)
+                raise
             _audit("task created", task_id, team, request, caller)
             return JSONResponse({"id": task_id})
 
