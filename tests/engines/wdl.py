@@ -22,6 +22,7 @@ class Cromwell:
                 bearer-token = "{tes.key}"
                 root = "{directory}/cromwell-executions"
                 dockerRoot = "/cromwell-executions"
+                filesystems {{ http {{}} }}
                 poll-backoff {{
                   min = 1 second, max = 1 second, multiplier = 1.1, randomization-factor = 0.2
                 }}
