@@ -3,7 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tesferry import CancelToken
 
@@ -36,6 +37,21 @@ def interrupt_on_signals() -> None:
         raise KeyboardInterrupt
 
     _handle_stop_signals(interrupt)
+
+
+@contextmanager
+def deferring_interrupt() -> Iterator[CancelToken]:
+    """Under `interrupt_on_signals`, for a block that takes a token. The interrupt follows it.
+
+    An interrupt in the midst of threads and gRPC can be lost, or leave a lock held.
+    """
+    token = cancel_on_signals()
+    try:
+        yield token
+    finally:
+        if token.is_canceled:
+            raise KeyboardInterrupt
+        interrupt_on_signals()
 
 
 def _handle_stop_signals(handler: Callable[..., None]) -> None:

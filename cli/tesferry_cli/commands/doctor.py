@@ -9,7 +9,7 @@ from tesferry.process.logs import configure_logging
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.commands import options
 from tesferry_cli.services import Remotes
-from tesferry_cli.signals import interrupt_on_signals
+from tesferry_cli.signals import deferring_interrupt, interrupt_on_signals
 
 
 @click.command()
@@ -69,7 +69,7 @@ def doctor(
         configure_logging(sys.stderr, logging.ERROR)
     report = Report()
     interrupt_on_signals()
-    Checkup(config, report, team=team).run(
+    Checkup(config, report, team=team, cancelable=deferring_interrupt).run(
         only or PARTS,
         probing=probe,
         wait=wait,

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 
-from tesferry import Credentials, teams
+from tesferry import CancelToken, Credentials, teams
 from tesferry.errors import StorageError, quoted
 from tesferry.files.rooted import Root
 from tesferry.storage import routes
@@ -23,17 +23,28 @@ PARTS = ("buckets", "mounts", "cluster", "certificates", "gateway")
 _REQUESTS_PER_SECOND = 100
 
 
+def _uncanceled() -> AbstractContextManager[CancelToken]:
+    return nullcontext(CancelToken())
+
+
 class Checkup:
     """Checks one team. Making it raises InvalidError if the services would refuse any team."""
 
     def __init__(
-        self, config: Config, report: Report, *, team: str = teams.DEFAULT, patience: float = 60
+        self,
+        config: Config,
+        report: Report,
+        *,
+        team: str = teams.DEFAULT,
+        patience: float = 60,
+        cancelable: Callable[[], AbstractContextManager[CancelToken]] = _uncanceled,
     ) -> None:
         check_every_team(config)
         TransferEngine(config).close()
         self._config = teams.config_for(config, team)
         self._report = report
         self._patience = patience
+        self._cancelable = cancelable
         self._rules = check_config(self._config)
         with closing(TransferEngine(self._config)) as engine:
             self._directories = engine.directories
@@ -150,7 +161,9 @@ class Checkup:
             section.skip("export", "it takes a write to the bucket.", "Add --probe to allow one.")
         elif bucket := self._bucket(section, "export", route):
             with section.checking("export"), open_mount() as root:
-                probe.check_export(section, self._config, route, root, bucket, wait)
+                probe.check_export(
+                    section, self._config, route, root, bucket, wait, self._cancelable()
+                )
 
     def _check_shared_volume(self) -> None:
         volume = self._config.shared_volume

@@ -4,7 +4,7 @@ import math
 import secrets
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import copy
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tesferry import IncompleteError, Publication, limits
+from tesferry import CancelToken, IncompleteError, Publication, limits
 from tesferry.errors import quoted
 from tesferry.files.rooted import Root
 from tesferry.v1.config_pb2 import Config
@@ -43,6 +43,7 @@ def check_export(
     root: Root,
     bucket: Bucket,
     wait: float | None,
+    cancelable: AbstractContextManager[CancelToken],
 ) -> None:
     """Wait `wait` seconds at most; by default as long as a task would, within reason."""
     timeout = route.timeout.ToTimedelta().total_seconds()
@@ -52,8 +53,8 @@ def check_export(
     url = f"s3://{route.bucket}/{key}"
     click.echo(f"  Writing {quoted(url)}, and waiting up to {wait:g} s for it.")
     try:
-        with section.checking("export"):
-            if (seconds := _export_time(section, config, url, wait)) is not None:
+        with section.checking("export"), cancelable as cancel:
+            if (seconds := _export_time(section, config, url, wait, cancel)) is not None:
                 _judge_timeout(section, seconds, timeout)
     finally:
         if not remove_from_mount(section, _REMOVED, root, name):
@@ -92,7 +93,9 @@ class _Probe(Observer):
             self.seen = file.seen
 
 
-def _export_time(section: Section, config: Config, url: str, wait: float) -> float | None:
+def _export_time(
+    section: Section, config: Config, url: str, wait: float, cancel: CancelToken
+) -> float | None:
     """The seconds from the file being whole on the mount to the verifier's verdict."""
     task = Task(
         id="doctor",
@@ -109,6 +112,7 @@ def _export_time(section: Section, config: Config, url: str, wait: float) -> flo
             new_attempt(task),
             f"{directory}/workspace",
             observer=probe,
+            cancel=cancel,
             team=config.serves_team,
         )
         plan = worker.plan()
