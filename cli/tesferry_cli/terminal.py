@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rich.cells import cell_len, set_cell_size
-
 from tesferry.escape_sequences import strip_escape_sequences
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -18,6 +16,8 @@ def printable(text: str, *, keep: str = "") -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    from rich.cells import cell_len, set_cell_size  # Most callers print no table.
+
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]

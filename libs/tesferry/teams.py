@@ -89,11 +89,11 @@ def find(config: Config, name: str) -> Team:
 
 def configs(config: Config) -> dict[str, Config]:
     """The `config_for` each team, by its `api_name`."""
-    return {api_name(name): config_for(config, name) for name in names(config)}
+    return for_each(config, lambda own: own)
 
 
 def for_each(config: Config, make: Callable[[Config], T]) -> dict[str, T]:
-    """`make` of each of the `configs`. An InvalidError is made to name the team's own key."""
+    """`make` of each team's config, by its `api_name`. An InvalidError names the team's own key."""
     made = {config.serves_team: make(config_for(config, config.serves_team))}
     for index, team in enumerate(config.teams):
         try:

@@ -65,10 +65,7 @@ class Worker:
 
     @property
     def executor_failed(self) -> bool:
-        return any(
-            log.exit_code and not executor.ignore_error
-            for log, executor in zip(self._log.logs, self.task.executors, strict=False)
-        )
+        return task_log.executor_failed(self.task, self._log.logs)
 
     @property
     def keeps_workspace(self) -> bool:

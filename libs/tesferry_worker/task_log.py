@@ -8,7 +8,7 @@ from tesferry.errors import describe
 from tesferry.files import paths
 from tesferry.storage import urls
 from tesferry.v1.planner_pb2 import TaskTrace
-from tesferry.v1.task_pb2 import FileType, Input, Output, State, Task
+from tesferry.v1.task_pb2 import ExecutorLog, FileType, Input, Output, State, Task
 
 _LINES_PER_CALL = 50
 _LINE_CHARS = 2000
@@ -49,6 +49,14 @@ def add_system_logs(task: Task, lines: Sequence[str]) -> None:
     system_logs.extend(line[:_LINE_CHARS] for line in lines[:_LINES_PER_CALL])
     if len(lines) > _LINES_PER_CALL:
         system_logs.append(f"… and {len(lines) - _LINES_PER_CALL} more.")
+
+
+def executor_failed(task: Task, runs: Iterable[ExecutorLog]) -> bool:
+    """Whether one of these runs of the task's executors keeps the next from starting."""
+    return any(
+        run.exit_code and not executor.ignore_error
+        for run, executor in zip(runs, task.executors, strict=False)
+    )
 
 
 def cause_of_failure(task: Task, trace: TaskTrace) -> str:

@@ -15,6 +15,7 @@ from tesferry_cli.doctor import access, clouds, cluster, expiry, gateway, probe,
 from tesferry_cli.doctor.report import Report, Section, Status
 from tesferry_planner.planning.plan import check_config, check_every_team
 from tesferry_transfer.engine import TransferEngine
+from tesferry_transfer.filesystem.workspaces import Directories
 from tesferry_transfer.plan_checks import check_write_roots
 from tesferry_verifier.buckets import Bucket, Buckets
 from tesferry_verifier.scheduling import Pacer
@@ -46,8 +47,9 @@ class Checkup:
         self._patience = patience
         self._cancelable = cancelable
         self._rules = check_config(self._config)
-        with closing(TransferEngine(self._config)) as engine:
-            self._directories = engine.directories
+        self._directories = Directories(
+            self._config.transfer, on_network=False, team=self._config.serves_team
+        )
         self._answering: dict[tuple[str, str], Bucket] = {}  # By bucket and prefix.
 
     def run(

@@ -48,8 +48,8 @@ class TransferEngine:
         self._capacity = Capacity(config.transfer, shared=on_network)
         self._backends = teams.for_each(config, lambda own: Backends(own, self._capacity))
         self._directories = {
-            team: Directories(own.transfer, on_network=on_network, team=team)
-            for team, own in teams.configs(config).items()
+            team: Directories(backends.config.transfer, on_network=on_network, team=team)
+            for team, backends in self._backends.items()
         }
         # Every team has the top level's WorkspaceRoots, so this one opens any workspace.
         self.directories = self._directories[config.serves_team]

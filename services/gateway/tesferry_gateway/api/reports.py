@@ -16,7 +16,7 @@ from tesferry_gateway.redaction import mask_urls, redact_urls
 from tesferry_gateway.tasks.history import StoredTask
 from tesferry_gateway.tasks.progress import Progress
 from tesferry_worker.runtimes.interface import sinks_of
-from tesferry_worker.task_log import cause_of_failure, timestamp
+from tesferry_worker.task_log import cause_of_failure, executor_failed, timestamp
 from tesferry_worker.tracing import CACHE_HITS, LISTED_FILES, enum_label, phase_spans
 
 _ACTIVITIES = {
@@ -71,9 +71,7 @@ def report_of(found: StoredTask, progress: Progress, *, raw_output: bool) -> Doc
         report["executors"][index]["run"] = _run(task.executors[index], run, sizes, raw_output)
     last_phase = trace.phases[-1].phase if trace.phases else None
     was_cut_off = task.state == State.SYSTEM_ERROR and last_phase == Phase.PHASE_EXECUTING
-    ran = zip(runs, task.executors, strict=False)
-    could_go_on = all(executor.ignore_error or not run.exit_code for run, executor in ran)
-    if was_cut_off and could_go_on and len(runs) < len(task.executors):
+    if was_cut_off and not executor_failed(task, runs) and len(runs) < len(task.executors):
         report["executors"][len(runs)]["may_have_run"] = True
     return report
 
