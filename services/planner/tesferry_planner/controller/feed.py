@@ -30,7 +30,7 @@ class Feed:
         self._listeners: list[Callable[[Record], None]] = []
         self._tried = threading.Event()
         self._last_error: Exception | None = None
-        self.thread = start_thread(store.watch, self._changed, self._listed, longest_pause, stop)
+        start_thread(store.watch, self._changed, self._listed, longest_pause, stop)
 
     def get(self, name: str) -> Record | None:
         return self._records.get(name)
