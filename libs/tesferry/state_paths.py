@@ -55,7 +55,12 @@ def cache_directory(config: Config) -> str:
 
 def device_of(path: Path) -> int:
     """That of a directory which may not exist yet."""
-    return next(each for each in (path, *path.parents) if os.path.exists(each)).stat().st_dev
+    return nearest_existing(path).stat().st_dev
+
+
+def nearest_existing(path: Path) -> Path:
+    """`path`, or else the directory in which creating it would begin."""
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
 
 
 def records_beside(database_file: str | Path) -> Path:

@@ -15,6 +15,7 @@ import urllib3
 
 from tesferry.errors import ClusterError
 from tesferry.v1.failure_pb2 import Reason
+from tesferry_kube.quantities import amounts_of, parse_quantity
 
 _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: \S+, limited: (\S+)")
 # A limit of zero on one of these pauses a namespace, and says nothing about one task.
@@ -85,17 +86,8 @@ def _least_usage(pod: dict[str, Any], resource: str) -> Decimal:
     if resource in ("pods", "count/pods"):
         return Decimal(1)
     section = "limits" if resource.startswith("limits.") else "requests"
-    name, spec = resource.removeprefix(f"{section}."), pod["spec"]
-    sidecars = [c for c in spec.get("initContainers", []) if c.get("restartPolicy") == "Always"]
-    amounts = [c.get("resources", {}).get(section, {}) for c in (*spec["containers"], *sidecars)]
+    name, amounts = resource.removeprefix(f"{section}."), amounts_of(pod, section)
     return sum((parse_quantity(each.get(name, "0")) for each in amounts), Decimal(0))
-
-
-def parse_quantity(text: str) -> Decimal:
-    import kubernetes.utils  # Slow to import.
-
-    utils: Any = kubernetes.utils
-    return Decimal(utils.parse_quantity(text))
 
 
 class QuotaError(ClusterError):

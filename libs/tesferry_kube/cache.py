@@ -49,10 +49,6 @@ class Cache(Generic[T]):
     def get(self, name: str) -> T | None:
         return self._items.get(name)
 
-    def all(self) -> list[T]:
-        with self._lock:
-            return list(self._items.values())
-
     def group(self, key: str) -> list[T]:
         with self._lock:
             return list(self._groups.get(key, {}).values())

@@ -57,6 +57,8 @@ def obstacles(
     for key in _SHARED_PROCESSES:
         if spec.get(key) or worker.pod.get("spec", {}).get(key):
             yield f"a Pod template sets {key}, which would show executors the credentials"
+    if worker.pod.get("spec", {}).get("hostIPC") and not spec.get("hostIPC"):
+        yield "the worker's Pod template sets hostIPC, which executors would then get too"
     own = {volume["name"]: volume for volume in executor.listed("volumes")}
     for volume in worker.listed("volumes"):
         if own.get(volume["name"], volume) != volume:

@@ -174,7 +174,7 @@ def cached(api):
     thread = threading.Thread(target=cache.run, args=(api, 0.05, lambda *_: None, cancel))
     thread.start()
     try:
-        yield lambda: dict(cache.all())
+        yield lambda: dict(cache.group("1") + cache.group("2"))
     finally:
         cancel.cancel()
         thread.join()

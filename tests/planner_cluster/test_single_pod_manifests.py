@@ -131,6 +131,7 @@ def executor_template(**spec):
         ),
         ({"Sidecar": {"NodeRole": True}}, {}, "NodeRole is set"),
         ({"WorkerPodTemplate": {"spec": {"hostNetwork": True}}}, {}, "sets hostNetwork"),
+        ({"WorkerPodTemplate": {"spec": {"hostIPC": True}}}, {}, "sets hostIPC"),
         ({"WorkerPodTemplate": {"metadata": {"annotations": {AZURE_PROXY: ""}}}}, {}, AZURE_PROXY),
         (
             executor_template(volumes=[TOKEN], containers=[{"name": "e", "volumeMounts": [MOUNT]}]),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tesferry.errors import quoted
 from tesferry.process.clock import SYSTEM_CLOCK
+from tesferry.state_paths import nearest_existing
 from tesferry.v1.config_pb2 import Config
 from tesferry_cli.doctor.checkup import is_for_kubernetes
 from tesferry_cli.doctor.report import Section
@@ -46,14 +47,10 @@ def check_machine(section: Section, config: Config, runtime: str | None, *, is_n
             )
 
 
-def _nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.exists(each))
-
-
 def _check_apptainer(section: Section, config: Config) -> bool:
     images = ImageDirectory(config.apptainer, SYSTEM_CLOCK).path
-    nearest = _nearest_existing(Path(config.worker.work_dir or tempfile.gettempdir()))
-    if not os.access(_nearest_existing(images), os.W_OK):
+    nearest = nearest_existing(Path(config.worker.work_dir or tempfile.gettempdir()))
+    if not os.access(nearest_existing(images), os.W_OK):
         problem = f"images cannot be written to {quoted(str(images))}"
         remedy = "Set Apptainer.ImageDir to a directory of this user's."
     elif problem := apptainer.probe(nearest, with_conversion=True):
@@ -70,7 +67,7 @@ def _check_container(section: Section, config: Config, engine: Engine) -> bool:
         why = f"{engine.name} answers, but this machine's tools cannot run in a container."
         section.skip("container", why, "Try a task with `tesferry run`.")
         return False
-    nearest = _nearest_existing(Path(config.worker.work_dir or tempfile.gettempdir()))
+    nearest = nearest_existing(Path(config.worker.work_dir or tempfile.gettempdir()))
     with tempfile.TemporaryDirectory(dir=nearest, prefix=".tesferry-") as workspace:
         problem = container.try_workspace(engine, os.path.abspath(workspace))
     if problem:

@@ -2,9 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
-from functools import cache
 
+from tesferry.files.crc import Crc
 from tesferry.limits import MIB
 from tesferry.v1.receipt_pb2 import Digest
 
@@ -16,14 +15,13 @@ class Digester:
     """Computes a file's digest from its chunks. MD5 is slow, so only a small file gets one."""
 
     def __init__(self, expected_size: int) -> None:
-        self._crc64nvme = _crc64nvme()
         self._size = 0
-        self.crc = 0
+        self.crc = Crc()
         self._md5 = hashlib.md5(usedforsecurity=False) if expected_size <= _MD5_UP_TO else None
 
     def update(self, chunk: bytes) -> None:
         self._size += len(chunk)
-        self.crc = self._crc64nvme(chunk, self.crc)
+        self.crc.update(chunk)
         if self._md5:
             self._md5.update(chunk)
 
@@ -33,13 +31,5 @@ class Digester:
 
     def fill(self, digest: Digest) -> None:
         digest.size_bytes = self._size
-        digest.crc64nvme = base64.b64encode(self.crc.to_bytes(8)).decode()
+        digest.crc64nvme = base64.b64encode(self.crc.digest()).decode()
         digest.md5 = self._md5.hexdigest() if self._md5 else ""
-
-
-@cache
-def _crc64nvme() -> Callable[[bytes, int], int]:
-    from awscrt.checksums import crc64nvme  # Slow to load, and only mounted outputs need it.
-
-    function: Callable[[bytes, int], int] = crc64nvme
-    return function

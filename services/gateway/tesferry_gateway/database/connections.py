@@ -34,6 +34,7 @@ from tesferry import InvalidError, ServiceError
 from tesferry.errors import quoted
 from tesferry.files.locks import try_lock
 from tesferry.process.clock import Backoff
+from tesferry.state_paths import nearest_existing
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_gateway.database.schema import write_checks
 
@@ -183,7 +184,7 @@ def check_access(url: str) -> None:
     parsed = _parse(url)
     if parsed.drivername == "sqlite":
         path = Path(parsed.database or "").resolve()
-        nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+        nearest = nearest_existing(path)
         if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.R_OK | os.W_OK):
             raise _bad_setting(
                 f"{quoted(str(path))} cannot be written.", "Name a file in a directory of your own."

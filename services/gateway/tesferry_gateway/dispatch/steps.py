@@ -558,10 +558,7 @@ def _is_fault_of_config(error: TesferryError) -> bool:
     """Whether the planner blames its own setup. Only the config's fields begin with a capital."""
     if isinstance(error, ServiceError) or error.retryable:
         return False
-    field = error.failures[0].field
-    if error.reason == Reason.REASON_NOT_FOUND:  # Such as a claim.
-        return field[:1].isupper()
-    return error.reason in _OPERATORS_FAULTS and not field[:1].islower()
+    return error.reason in _OPERATORS_FAULTS and not error.failures[0].field[:1].islower()
 
 
 def _is_transient(error: TesferryError) -> bool:

@@ -21,6 +21,7 @@ import structlog
 from prometheus_client import Counter
 
 from tesferry.errors import from_os_error
+from tesferry.files.crc import Crc
 from tesferry.files.locks import try_lock
 from tesferry.files.rooted import OPEN_DIRECTORY
 from tesferry.limits import MIB
@@ -28,7 +29,6 @@ from tesferry.storage import urls
 from tesferry_transfer.cache.watchdog import Heartbeat, StalledError
 from tesferry_transfer.filesystem.source import CHUNK, FileInfo, write_at
 from tesferry_transfer.stores.base import ContentId
-from tesferry_transfer.stores.checksums import Crc
 
 log = structlog.get_logger()
 

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Iterator
 
 from tesferry.errors import StorageError
+from tesferry.files.crc import Crc
 from tesferry.files.rooted import Root
 from tesferry_transfer.filesystem.source import ByteMeter, Source
-from tesferry_transfer.stores.checksums import Crc
 
 
 class OutputSource(Source):

@@ -12,6 +12,7 @@ from itertools import accumulate, islice, pairwise
 from typing import NamedTuple
 
 from tesferry.errors import StorageError, quoted
+from tesferry.files.crc import Crc
 from tesferry.limits import MIB
 from tesferry.process.cancellation import CancelToken
 from tesferry.storage import urls
@@ -24,7 +25,7 @@ from tesferry_transfer.scheduling.jobs import Item
 from tesferry_transfer.scheduling.retries import GaveUpError, TooSlowError
 from tesferry_transfer.stores import checksums
 from tesferry_transfer.stores.base import Download, NoSpansError, Span, Store
-from tesferry_transfer.stores.checksums import Crc, ExpectedDigest, Hasher
+from tesferry_transfer.stores.checksums import ExpectedDigest, Hasher
 
 NO_EVIDENCE = "none"
 _MOST_DOWNLOADS = 6

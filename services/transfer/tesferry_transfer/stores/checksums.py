@@ -3,11 +3,11 @@
 import base64
 import hashlib
 import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from tesferry.files.crc import Crc
 from tesferry.v1.config_pb2 import DIGEST_KIND_CHECKSUM, DIGEST_KIND_ETAG, DIGEST_KIND_METADATA
 from tesferry_transfer.stores.curl.client import Response
 
@@ -124,26 +124,6 @@ class DigestPolicy:
         return ExpectedDigest("md5", value, "etag", override, part_count=int(match[2] or 0))
 
 
-class Crc:
-    """A CRC with the interface of hashlib. Those of consecutive pieces can be joined."""
-
-    def __init__(self, algorithm: str = "crc64nvme") -> None:
-        self.value = 0
-        self._algorithm = algorithm
-        self._function = zlib.crc32 if algorithm == "crc32" else _from_awscrt(algorithm)
-
-    def update(self, data: bytes | memoryview, /) -> None:
-        self.value = self._function(data, self.value)
-
-    def append(self, following: "Crc", size: int) -> None:
-        """Go on as if updated with the `size` bytes that `following` has seen."""
-        combine = _from_awscrt(f"combine_{self._algorithm}")
-        self.value = combine(self.value, following.value, size)
-
-    def digest(self) -> bytes:
-        return self.value.to_bytes(_SIZES[self._algorithm])
-
-
 def as_version(digests: Iterable[ExpectedDigest]) -> str:
     """A SHA-256 or SHA-512 that a server states, and that is no uploader's word, or ""."""
     for digest in digests:
@@ -173,13 +153,6 @@ def digest_of(chunks: Iterable[bytes | memoryview], algorithm: str) -> bytes:
 
 def in_base64(digest: bytes) -> str:
     return base64.b64encode(digest).decode()
-
-
-def _from_awscrt(name: str) -> Callable[..., int]:
-    from awscrt import checksums  # Slow to load, and most small files never need it.
-
-    function: Callable[..., int] = getattr(checksums, name)
-    return function
 
 
 def _has_md5_etag(response: Response) -> bool:

@@ -188,7 +188,7 @@ class MountStore(DirectoryStore):
         for chunk in chunks:
             digester.update(chunk)
         digester.fill(export.digest)
-        return f"crc64nvme:{digester.crc:016x}"
+        return f"crc64nvme:{digester.crc.value:016x}"
 
     def start_deadlines(self, exports: Iterable[Export]) -> None:
         assert isinstance(self._mount, S3WriteMount)

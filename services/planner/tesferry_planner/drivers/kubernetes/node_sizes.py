@@ -9,8 +9,7 @@ from tesferry.tasks.usage import format_bytes
 from tesferry.v1.events_pb2 import Wait
 from tesferry.v1.failure_pb2 import Reason
 from tesferry_kube.api import Api, Object
-from tesferry_kube.api_errors import parse_quantity
-from tesferry_planner.drivers.kubernetes.views import requests_of
+from tesferry_kube.quantities import amounts_of, parse_quantity
 
 _TIMEOUT = timedelta(hours=1)
 _SECONDS_BETWEEN_LISTS = 120
@@ -36,7 +35,7 @@ class NodeSizes:
         """
         if "Insufficient" not in wait.cause:
             return
-        needed, sizes = _total(requests_of(pod)), self._list(fresh=fresh)
+        needed, sizes = _total(amounts_of(pod)), self._list(fresh=fresh)
         if not sizes or any(not _lacking(needed, size) for size in sizes):
             return
         nearest = min(sizes, key=lambda size: _shortfall(needed, size))

@@ -6,6 +6,7 @@ from tesferry.v1.events_pb2 import Wait
 from tesferry_kube import names, pods
 from tesferry_kube.api import Labels, Object
 from tesferry_kube.cache import Cache
+from tesferry_kube.quantities import amounts_of
 from tesferry_kube.records import KubernetesRecord
 
 _REFUSALS = {"reason": "FailedCreate", "involvedObject.kind": "Job"}
@@ -145,18 +146,10 @@ def with_role(found: list[Object], role: str) -> list[Object]:
     return sorted(chosen, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
 
-def requests_of(pod: Object) -> list[Object]:
-    """The requests of the containers that run together, for a Pod of either view."""
-    spec = pod.get("spec", {})
-    sidecars = (each for each in spec.get("initContainers", []) if each.get("restartPolicy"))
-    running = (*sidecars, *spec.get("containers", []))
-    return [each.get("resources", {}).get("requests", {}) for each in running]
-
-
 def _slim(found: Object) -> Object:
     """A spec is most of an object, and little of it is read."""
     is_suspended = found.get("spec", {}).get("suspend", False)
-    containers = [{"resources": {"requests": each}} for each in requests_of(found)]
+    containers = [{"resources": {"requests": each}} for each in amounts_of(found)]
     spec = {"suspend": is_suspended, "claims": _claim_names(found), "containers": containers}
     return found | {"spec": spec}
 
