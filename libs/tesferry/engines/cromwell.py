@@ -10,10 +10,12 @@ _EXECUTION_DIRECTORY = re.compile(r"(.+/call-[^/]+(/shard-\d+)?(/attempt-\d+)?)/
 _SHARD_OR_ATTEMPT = re.compile(r"/(shard|attempt)-(\d+)(?=/)")
 _LAST_ATTEMPT = re.compile(r"(, | \()attempt (\d{1,9})\)\Z")
 # Every process of the script inherits descriptor 9, so its pipe closes when the last has ended.
+# dash's `read` has no time limit, and says so with status 2.
 _AWAIT_BACKGROUND = (
     'exec 8>&1; { "$0" "$@" 9>&1 >&8 8>&-; echo $?; } | '
-    "{ read -r code; read -r -t 5; exit ${code:-1}; }"
+    "{ read -r code; read -r -t 5 _; test $? = 2 && timeout 5 cat; exit ${code:-1}; } 2>/dev/null"
 )
+_SHELLS = ("bash", "sh", "ash", "dash")
 
 
 class Cromwell(Engine):
@@ -44,8 +46,8 @@ class Cromwell(Engine):
         seconds. A daemon that the step has left behind costs those.
         """
         shell, *arguments = command = super().command(task)
-        is_bash = posixpath.basename(shell) == "bash"
-        return [shell, "-c", _AWAIT_BACKGROUND, shell, *arguments] if is_bash else command
+        is_shell = posixpath.basename(shell) in _SHELLS
+        return [shell, "-c", _AWAIT_BACKGROUND, shell, *arguments] if is_shell else command
 
     def exit_code_file(self, task: Task) -> str:
         """Cromwell sends a workdir only for a step that has `dockerWorkingDir`."""
