@@ -60,7 +60,8 @@ def test_a_gateway_moves_to_postgresql_and_back_with_its_keys_and_running_task(t
         assert [tes.wait(each)["state"] for each in (running, later)] == ["COMPLETE"] * 2
         assert (tmp_path / "runs").read_text() == "ran\n"
         assert database("backup", file, *new).returncode == 0
-    assert "3 tasks" in database("restore", file, "--pause", *last).stdout
+    said = database("restore", file, "--pause", *last).stdout
+    assert ("3 tasks" in said, "tesferry queue resume" in said) == (True, True)
     with gateway_process("--runtime", "process", *last) as gateway:
         tes = tes.using(url=gateway.url)
         assert tes.list(view="FULL", tag_key=list(tags)[-1])["tasks"] == [ended]

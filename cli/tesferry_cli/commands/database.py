@@ -81,6 +81,8 @@ def restore(file: Path, replace: bool, pause: bool, config: Config) -> None:
                 "`tesferry queue resume`.",
                 err=True,
             )
+        elif pause:
+            click.echo("The queue is paused. Start the gateway, and run `tesferry queue resume`.")
         _link_records(records, own := records_directory(target), is_in_use=is_in_use)
         if not is_in_use and own.resolve() != records.resolve():
             delete_release_log(records)

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from tesferry.process.logs import label
+from tesferry.v1.events_pb2 import EventKind
 from tesferry.v1.planner_pb2 import Phase, TaskTrace
 from tesferry.v1.transfer_pb2 import CacheUse
 
@@ -14,10 +15,17 @@ LISTED_FILES = 1000
 def phase_spans(
     trace: TaskTrace, created: datetime, ended: datetime
 ) -> list[tuple[Phase.ValueType, datetime, datetime]]:
-    """Each phase that a task has reached, from its queueing on, with its start and its end."""
+    """Each phase that a task has reached, from its queueing on, with its start and its end.
+
+    After a republication, publishing counts from that, since the outputs lay idle until then.
+    """
     phases = [Phase.PHASE_QUEUED, *(start.phase for start in trace.phases)]
     times = [start.time.ToDatetime(UTC) for start in trace.phases]
-    return list(zip(phases, [created, *times], [*times, ended], strict=True))
+    starts = dict(zip(phases, [created, *times], strict=True))
+    for event in trace.events:
+        if event.kind == EventKind.EVENT_KIND_REPUBLISHED and Phase.PHASE_PUBLISHING in starts:
+            starts[Phase.PHASE_PUBLISHING] = event.time.ToDatetime(UTC)
+    return [(each, starts[each], end) for each, end in zip(phases, [*times, ended], strict=True)]
 
 
 def enum_label(enum: Any, value: int) -> str:

@@ -1,5 +1,7 @@
 """Kept workspaces and pauses of the queue, as their commands and the page show them."""
 
+from datetime import datetime
+
 import pytest
 
 from tests.gateway.api.test_tasks_command import environment, tasks
@@ -24,7 +26,8 @@ def own(tes, path):
 def test_the_button_publishes_kept_outputs(served, share, tmp_path):
     tes = served.caller("ada")
     task_id = unpublished(tes, share)
-    kept, browser = tes.report(task_id)["kept"], signed_in(tes)
+    failed, browser = tes.report(task_id), signed_in(tes)
+    kept = failed["kept"]
     assert (kept["has_outputs"], kept["place"]) == (True, str(tmp_path / "workspaces" / task_id))
     assert f"tesferry tasks republish {task_id}" in tes.get(task_id)["logs"][0]["system_logs"][-1]
     assert b"Publish again" in browser.send("GET", f"/tasks/{task_id}").data
@@ -42,6 +45,9 @@ def test_the_button_publishes_kept_outputs(served, share, tmp_path):
     report = tes.report(task_id)
     assert (report["kept"], report["executors"][0]["run"]["exit_code"]) == (None, 0)
     assert "in-the-way" in " ".join(report["system_logs"])
+    (publishing,) = (step for step in report["timeline"] if step["step"] == "publishing")
+    times = failed["end_time"], publishing["start_time"], publishing["end_time"]
+    assert sorted(times, key=datetime.fromisoformat) == list(times)
     assert own(tes, f"/tasks/{task_id}:republish").status == 200
 
 

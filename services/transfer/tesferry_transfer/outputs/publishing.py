@@ -142,7 +142,8 @@ class Publisher:
         remedy = (
             "Its wildcards are taken literally; set path_prefix to make it a pattern."
             if patterns.has_wildcard(item.path)
-            else "If it is optional, set the backend parameter missing_outputs to warn."
+            else "Correct the task's command or this path, and submit it again. If the output is "
+            "optional, set the backend parameter missing_outputs to warn."
         )
         return item.failed(StorageError(Reason.REASON_NOT_FOUND, f"it was not produced. {remedy}"))
 
