@@ -1,5 +1,6 @@
 """The task lifecycle: plan, stage, execute, publish and verify, through the public API alone."""
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from copy import copy
@@ -16,6 +17,7 @@ from tesferry.durations import moment
 from tesferry.errors import describe, quoted
 from tesferry.files import disk
 from tesferry.process.cancellation import canceled_after
+from tesferry.process.resources import usable_memory_bytes
 from tesferry.storage import routes
 from tesferry.storage.cache_layout import with_binds
 from tesferry.tasks import task_log, usage
@@ -378,7 +380,8 @@ class Worker:
 
     def _record_memory_kill(self, index: int, limits: Limits) -> None:
         self._record_usage(index, Usage())
-        kill = usage.memory_kill(f"executors[{index}]", limits, self.trace.usage[index])
+        job_bytes = usable_memory_bytes() if "SLURM_JOB_ID" in os.environ else 0
+        kill = usage.memory_kill(f"executors[{index}]", limits, self.trace.usage[index], job_bytes)
         task_log.add_event(self.task, self.trace, kill)
 
     def _publish_streams(self, plan: StoragePlan) -> None:

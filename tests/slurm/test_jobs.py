@@ -125,13 +125,17 @@ def test_a_job_at_its_time_limit_ends_the_task_with_that_cause(account):
     assert (state, "reached its time limit" in logs) == ("SYSTEM_ERROR", True), logs
 
 
-@pytest.mark.parametrize("resources", [{"ram_gb": 0.1}, {}], ids=["its own", "the job's"])
+@pytest.mark.parametrize(
+    ("resources", "cause"),
+    [({"ram_gb": 0.1}, "it asked for 103 MiB"), ({}, "its Slurm job's 300 MiB")],
+    ids=["its own", "the job's"],
+)
 def test_a_child_that_is_killed_at_a_memory_limit_fails_an_executor_that_exits_0(
-    account, resources
+    account, resources, cause
 ):
     hungry = account.shell("head -c 2000000000 /dev/zero | tail; exit 0")
     state, logs = ending(account, account.tes.create(executors=[hungry], resources=resources))
-    assert (state, "ran out of memory" in logs) == ("EXECUTOR_ERROR", True), logs
+    assert (state, "out of memory" in logs, cause in logs) == ("EXECUTOR_ERROR", True, True), logs
 
 
 def test_a_job_has_the_crypt4gh_keys_and_its_executor_no_network(new_account):

@@ -85,11 +85,17 @@ def comparisons(task: Task, trace: TaskTrace) -> Iterator[Comparison]:
         yield Comparison("disk", asked_disk, format_bytes(used.disk_used_bytes))
 
 
-def memory_kill(field: str, limits: Limits, used: Usage) -> Event:
-    """The event that a process of the executor `field` was killed for lack of memory."""
+def memory_kill(field: str, limits: Limits, used: Usage, job_bytes: int) -> Event:
+    """The event that a process of the executor `field` was killed for lack of memory.
+
+    `job_bytes` is what the Slurm job around it may use, or 0 if there is none.
+    """
     if limits.memory_source == RAM_FIELD:
         cause = f"it asked for {format_bytes(limits.memory_bytes)}"
         remedy = f"Ask for more with {RAM_FIELD}."
+    elif job_bytes and not 0 < limits.memory_bytes < job_bytes:
+        cause = f"it shares its Slurm job's {format_bytes(job_bytes)} with the worker"
+        remedy = f"Ask for more with {RAM_FIELD}, or set Executors.Default.RamGb."
     elif limits.memory_bytes:
         cause = f"{limits.memory_source} allows {format_bytes(limits.memory_bytes)}"
         remedy = "Have it use less, or ask the operator to raise that."

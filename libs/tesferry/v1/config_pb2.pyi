@@ -525,7 +525,7 @@ class ApptainerConfig(_message.Message):
     AUTH_FILE_FIELD_NUMBER: _builtins.int
     image_dir: _builtins.str
     """The directory of converted images, which several machines may share. Default
-    `~/.cache/tesferry/images`.
+    `~/.cache/tesferry/images`, and on Slurm `images` in `Slurm.Directory`.
     """
     auth_file: _builtins.str
     """A file of registry logins, as `apptainer registry login --authfile` writes it. A team
