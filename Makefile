@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 PROTOS := $(sort $(wildcard protos/tesferry/v1/*.proto))
 PROTOC := $(BIN)/python -m grpc_tools.protoc --proto_path=protos
-# An editable install has no bytecode, and gets none where PYTHONDONTWRITEBYTECODE is set.
+# An editable install has no bytecode, and tests that run as other users cannot write it.
 COMPILE := $(BIN)/python -m compileall -q cli libs services
 BUF ?= .tools/bin/buf
 BASELINE := protos/baseline.binpb
@@ -12,6 +12,7 @@ GO_OUT ?= build/go
 # Where Debian's packages put Go's gRPC and protobuf libraries.
 GO_LIBRARIES ?= /usr/share/gocode
 
+unexport PYTHONDONTWRITEBYTECODE
 export AWS_EC2_METADATA_DISABLED := true
 export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
 

@@ -31,7 +31,7 @@ test "$1 $2 $3 $4 $6 $7" = "build --target tesferry --tag --push ." &&
     block.text for block in page("kubernetes").blocks("sh") if "helm install" in block.text
 )
 HERE_DOCUMENT = re.compile(r"<<END\n(.*?)\nEND\n", re.DOTALL)
-WIDTH = 30
+WIDTH = 20
 LEADS = "tesferry_gateway_dispatching 1.0"
 
 
